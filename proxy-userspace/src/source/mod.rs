@@ -1,0 +1,1 @@
+//! Where Services come from: the API server, or files.
