@@ -1,6 +1,9 @@
 //! What the data path should do for one Service.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use proxy_common::Protocol;
 
@@ -38,6 +41,15 @@ pub struct PortKey {
 pub enum IpFamily {
     V4,
     V6,
+}
+
+impl IpFamily {
+    pub fn of(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(_) => Self::V4,
+            IpAddr::V6(_) => Self::V6,
+        }
+    }
 }
 
 /// What a client dials.

@@ -1,0 +1,163 @@
+//! The current objects, and which Services have to be planned again.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    mem,
+    net::IpAddr,
+};
+
+use super::{EndpointSlice, Event, Node, ObjectName, Service};
+
+/// The sum of all [`Event`]s so far. Applying one costs in proportion to its size.
+#[derive(Debug)]
+pub struct Cluster {
+    node_name: Box<str>,
+    node: Node,
+    services: HashMap<ObjectName, Service>,
+    slices: HashMap<ObjectName, EndpointSlice>,
+    /// Slice names by Service name, whether or not that Service exists. No set is empty.
+    slices_by_service: HashMap<ObjectName, BTreeSet<ObjectName>>,
+    services_listed: bool,
+    slices_listed: bool,
+    changed: BTreeSet<ObjectName>,
+}
+
+impl Cluster {
+    pub fn new(node_name: &str) -> Self {
+        Self {
+            node_name: node_name.into(),
+            node: Node::default(),
+            services: HashMap::new(),
+            slices: HashMap::new(),
+            slices_by_service: HashMap::new(),
+            services_listed: false,
+            slices_listed: false,
+            changed: BTreeSet::new(),
+        }
+    }
+
+    pub fn apply(&mut self, event: Event) {
+        match event {
+            Event::ServiceUpserted(service) => self.upsert_service(service),
+            Event::ServiceDeleted(name) => self.delete_service(&name),
+            Event::ServicesListed(services) => self.replace_services(services),
+            Event::SliceUpserted(slice) => self.upsert_slice(slice),
+            Event::SliceDeleted(name) => self.delete_slice(&name),
+            Event::SlicesListed(slices) => self.replace_slices(slices),
+            // No plan depends on the Node's addresses, so no Service is marked.
+            Event::Node(node) => self.node = node.unwrap_or_default(),
+            Event::Snapshot(snapshot) => {
+                self.replace_services(snapshot.services);
+                self.replace_slices(snapshot.slices);
+                self.apply(Event::Node(snapshot.node));
+            }
+        }
+    }
+
+    /// Whether Services and slices have both been listed whole. Until then, an object that is
+    /// missing here may well exist.
+    pub fn is_complete(&self) -> bool {
+        self.services_listed && self.slices_listed
+    }
+
+    /// The Services whose plan may have changed since the last call, deleted ones included.
+    /// Sorted, each once.
+    pub fn take_changed(&mut self) -> Vec<ObjectName> {
+        mem::take(&mut self.changed).into_iter().collect()
+    }
+
+    pub fn node_name(&self) -> &str {
+        &self.node_name
+    }
+
+    /// The Node's primary address per family. Empty while the Node is unknown.
+    pub fn node_addresses(&self) -> &[IpAddr] {
+        &self.node.addresses
+    }
+
+    pub fn service(&self, name: &ObjectName) -> Option<&Service> {
+        self.services.get(name)
+    }
+
+    pub fn slices_of(&self, service: &ObjectName) -> impl Iterator<Item = &EndpointSlice> {
+        let names = self.slices_by_service.get(service).into_iter().flatten();
+        names.map(|name| &self.slices[name])
+    }
+
+    fn upsert_service(&mut self, service: Service) {
+        if self.services.get(&service.name) != Some(&service) {
+            self.changed.insert(service.name.clone());
+            self.services.insert(service.name.clone(), service);
+        }
+    }
+
+    fn delete_service(&mut self, name: &ObjectName) {
+        if self.services.remove(name).is_some() {
+            self.changed.insert(name.clone());
+        }
+    }
+
+    fn replace_services(&mut self, services: Vec<Service>) {
+        for name in vanished(&self.services, services.iter().map(|service| &service.name)) {
+            self.delete_service(&name);
+        }
+        for service in services {
+            self.upsert_service(service);
+        }
+        self.services_listed = true;
+    }
+
+    fn upsert_slice(&mut self, slice: EndpointSlice) {
+        if self.slices.get(&slice.name) == Some(&slice) {
+            return;
+        }
+        // The old version may belong to another Service.
+        self.delete_slice(&slice.name);
+        self.mark_if_present(&slice.service);
+        self.slices_by_service
+            .entry(slice.service.clone())
+            .or_default()
+            .insert(slice.name.clone());
+        self.slices.insert(slice.name.clone(), slice);
+    }
+
+    fn delete_slice(&mut self, name: &ObjectName) {
+        let Some(slice) = self.slices.remove(name) else {
+            return;
+        };
+        self.mark_if_present(&slice.service);
+        if let Some(siblings) = self.slices_by_service.get_mut(&slice.service) {
+            siblings.remove(name);
+            if siblings.is_empty() {
+                self.slices_by_service.remove(&slice.service);
+            }
+        }
+    }
+
+    fn replace_slices(&mut self, slices: Vec<EndpointSlice>) {
+        for name in vanished(&self.slices, slices.iter().map(|slice| &slice.name)) {
+            self.delete_slice(&name);
+        }
+        for slice in slices {
+            self.upsert_slice(slice);
+        }
+        self.slices_listed = true;
+    }
+
+    /// A Service that does not exist has the empty plan, whatever its slices do.
+    fn mark_if_present(&mut self, service: &ObjectName) {
+        if self.services.contains_key(service) {
+            self.changed.insert(service.clone());
+        }
+    }
+}
+
+/// The names in `known` that a complete list lacks.
+fn vanished<'a, T>(
+    known: &HashMap<ObjectName, T>,
+    listed: impl Iterator<Item = &'a ObjectName>,
+) -> Vec<ObjectName> {
+    let listed: HashSet<_> = listed.collect();
+    let gone = known.keys().filter(|name| !listed.contains(name));
+    gone.cloned().collect()
+}
