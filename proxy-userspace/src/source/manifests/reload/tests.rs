@@ -1,0 +1,1 @@
+//! Reloads, one poll at a time.

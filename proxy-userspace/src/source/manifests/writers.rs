@@ -1,0 +1,69 @@
+//! Tells whether a program is in the middle of writing one of the files.
+//!
+//! A pause between two writes looks like the end to anyone who only polls. inotify also reports
+//! the close. Where it is not available, reloads still work, without this safeguard.
+
+use std::collections::HashSet;
+
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use tracing::{debug, warn};
+
+use super::files::FileVersion;
+
+pub(super) struct Writers {
+    inotify: Option<Inotify>,
+    watched: HashSet<WatchDescriptor>,
+    /// Files that were written to and not closed since.
+    unfinished: HashSet<WatchDescriptor>,
+}
+
+impl Writers {
+    pub(super) fn new() -> Self {
+        let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC);
+        if let Err(error) = inotify {
+            warn!(%error, "no inotify; a manifest that is written slowly may be read too early");
+        }
+        Self {
+            inotify: inotify.ok(),
+            watched: HashSet::new(),
+            unfinished: HashSet::new(),
+        }
+    }
+
+    /// Watches `files`, and no others.
+    pub(super) fn watch(&mut self, files: &[FileVersion]) {
+        let Some(inotify) = &self.inotify else {
+            return;
+        };
+        let flags = AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_CLOSE_WRITE;
+        let add = |file: &FileVersion| {
+            let added = inotify.add_watch(&file.path, flags);
+            added.map_err(|error| debug!(%error, path = ?file.path, "cannot watch a manifest"))
+        };
+        let wanted: HashSet<_> = files.iter().flat_map(add).collect();
+        for &stale in self.watched.difference(&wanted) {
+            // Fails if the file is deleted, which has removed the watch already.
+            let _ = inotify.rm_watch(stale);
+        }
+        self.watched = wanted;
+    }
+
+    pub(super) fn any_unfinished(&mut self) -> bool {
+        while let Some(Ok(events)) = self.inotify.as_ref().map(Inotify::read_events) {
+            for event in events {
+                if event.mask.contains(AddWatchFlags::IN_MODIFY) {
+                    self.unfinished.insert(event.wd);
+                } else {
+                    self.unfinished.remove(&event.wd);
+                }
+            }
+        }
+        self.unfinished.retain(|file| self.watched.contains(file));
+        !self.unfinished.is_empty()
+    }
+
+    /// Stops waiting for the files that are unfinished now.
+    pub(super) fn give_up(&mut self) {
+        self.unfinished.clear();
+    }
+}

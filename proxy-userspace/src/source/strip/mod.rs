@@ -1,0 +1,59 @@
+//! From Kubernetes objects to the compact model, the same way for every source.
+//!
+//! Stripping never fails. A part that cannot be used is left out and noted as a [`Flaw`], and the
+//! source decides what follows from that.
+
+mod address;
+mod flaw;
+mod node;
+mod service;
+mod slice;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use proxy_common::Protocol;
+
+pub(super) use self::{
+    address::parse_ip,
+    flaw::{Flaw, FlawKind, Flaws},
+    node::node,
+    service::service,
+    slice::slice,
+};
+use crate::model::ObjectName;
+
+/// Hands a Service to another proxy.
+pub(super) const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+/// Marks the slices of a headless Service.
+pub(super) const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+/// Names the Service that a slice belongs to.
+pub(super) const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
+
+pub(super) fn object_name(metadata: &ObjectMeta) -> ObjectName {
+    ObjectName::new(
+        non_empty(metadata.namespace.as_deref()).unwrap_or("default"),
+        metadata.name.as_deref().unwrap_or_default(),
+    )
+}
+
+pub(super) fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    metadata.labels.as_ref()?.get(key).map(String::as_str)
+}
+
+/// Kubernetes treats an empty string like an absent one.
+pub(super) fn non_empty(text: Option<&str>) -> Option<&str> {
+    text.filter(|text| !text.is_empty())
+}
+
+fn protocol(name: Option<&str>) -> Result<Protocol, FlawKind> {
+    match non_empty(name).unwrap_or("TCP") {
+        "TCP" => Ok(Protocol::Tcp),
+        "UDP" => Ok(Protocol::Udp),
+        "SCTP" => Err(FlawKind::Sctp),
+        other => Err(FlawKind::UnknownProtocol(other.into())),
+    }
+}
+
+fn port_number(number: i32) -> Result<u16, FlawKind> {
+    let port = u16::try_from(number).ok().filter(|&port| port != 0);
+    port.ok_or(FlawKind::PortOutOfRange(number))
+}

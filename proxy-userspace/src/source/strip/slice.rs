@@ -1,0 +1,86 @@
+//! Strips an EndpointSlice.
+
+use std::net::IpAddr;
+
+use k8s_openapi::api::discovery::v1 as discovery;
+
+use super::{
+    FlawKind, Flaws, HEADLESS_LABEL, SERVICE_NAME_LABEL, address::is_special, label, non_empty,
+    object_name, parse_ip, port_number, protocol,
+};
+use crate::model::{Endpoint, EndpointSlice, ObjectName, SlicePort};
+
+/// `None` for a slice that backs no Service address.
+pub(in crate::source) fn slice(
+    slice: &discovery::EndpointSlice,
+    flaws: &mut Flaws,
+) -> Option<EndpointSlice> {
+    if label(&slice.metadata, HEADLESS_LABEL).is_some() {
+        return None;
+    }
+    let service = non_empty(label(&slice.metadata, SERVICE_NAME_LABEL))?;
+    let in_family = match slice.address_type.as_str() {
+        "IPv4" => IpAddr::is_ipv4,
+        "IPv6" => IpAddr::is_ipv6,
+        "FQDN" => return None,
+        other => {
+            flaws.note("addressType", FlawKind::UnknownAddressType(other.into()));
+            return None;
+        }
+    };
+
+    let ports = (slice.ports.iter().flatten().enumerate())
+        .filter_map(|(index, written)| port(written, index, flaws))
+        .collect();
+    let endpoints = (slice.endpoints.iter().enumerate())
+        .filter_map(|(index, written)| {
+            let stripped = endpoint(written, in_family);
+            flaws.check(format_args!("endpoints.{index}.addresses.0"), stripped)
+        })
+        .collect();
+    let name = object_name(&slice.metadata);
+    Some(EndpointSlice {
+        service: ObjectName::new(&name.namespace, service),
+        name,
+        ports,
+        endpoints,
+    })
+}
+
+fn port(port: &discovery::EndpointPort, index: usize, flaws: &mut Flaws) -> Option<SlicePort> {
+    // A port without name or number is valid, and means nothing to a proxy.
+    let name = port.name.as_deref()?;
+    let number = port.port.filter(|&number| number != 0)?;
+    let protocol = match protocol(port.protocol.as_deref()) {
+        // The Service says so once; its slices would repeat it whenever a pod changes.
+        Err(FlawKind::Sctp) => return None,
+        other => other,
+    };
+    Some(SlicePort {
+        name: name.into(),
+        protocol: flaws.check(format_args!("ports.{index}.protocol"), protocol)?,
+        port: flaws.check(format_args!("ports.{index}.port"), port_number(number))?,
+    })
+}
+
+fn endpoint(
+    endpoint: &discovery::Endpoint,
+    in_family: fn(&IpAddr) -> bool,
+) -> Result<Endpoint, FlawKind> {
+    let text = endpoint.addresses.first().ok_or(FlawKind::NoAddress)?;
+    let address = parse_ip(text).ok_or_else(|| FlawKind::BadAddress(text.clone()))?;
+    if !in_family(&address) {
+        return Err(FlawKind::WrongFamily(address));
+    }
+    if is_special(address) {
+        return Err(FlawKind::SpecialAddress(address));
+    }
+    let conditions = endpoint.conditions.clone().unwrap_or_default();
+    Ok(Endpoint {
+        address,
+        node_name: endpoint.node_name.as_deref().map(Into::into),
+        ready: conditions.ready.unwrap_or(true),
+        serving: conditions.serving.unwrap_or(true),
+        terminating: conditions.terminating.unwrap_or(false),
+    })
+}
