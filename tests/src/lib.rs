@@ -1,1 +1,38 @@
-//! The lab.
+//! A sealed network lab: two nodes with pods, a router and an outside host.
+//!
+//! ```text
+//! outside ── router ─┬─ node-1 ── pods
+//!   (API server) ┘   └─ node-2 ── pods
+//! ```
+//!
+//! [`Lab::run`] builds it. Services come from a real API server or from files, shunt or kube-proxy
+//! serves them, and [`Server`] and [`Flow`] put real sockets at either end.
+
+pub mod address;
+mod agent;
+mod client;
+mod control_plane;
+mod host;
+mod lab;
+pub mod maps;
+mod network;
+mod node;
+pub mod paths;
+mod process;
+mod sandbox;
+mod server;
+mod service;
+mod wait;
+
+pub use address::{Dual, Family};
+pub use agent::{Agent, Metrics, Proxy};
+pub use client::{Answer, Flow, PATIENCE, ask, is_refusal};
+pub use control_plane::ControlPlane;
+pub use host::Host;
+pub use lab::{Lab, Source};
+pub use network::{Network, UPLINK};
+pub use node::Node;
+pub use process::Process;
+pub use server::Server;
+pub use service::{Endpoint, Exposure, Protocol, Service, Slice};
+pub use wait::eventually;

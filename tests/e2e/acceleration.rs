@@ -1,0 +1,106 @@
+//! The counters show which path packets took, with and without `--accelerate`.
+
+use anyhow::{Result, ensure};
+use shunt_lab::{Agent, Exposure, Lab, Network, Proxy, Server, Service, Source};
+
+use crate::cases::{Client, Clients, Dial, check_all, expect_backend, pod_server};
+
+const EXCHANGES: u64 = 50;
+
+#[test]
+fn established_flows_skip_the_stack_in_the_routed_network() -> Result<()> {
+    check(Network::Routed, Proxy::Accelerated)
+}
+
+#[test]
+fn established_flows_skip_the_stack_in_the_overlay_network() -> Result<()> {
+    check(Network::Overlay, Proxy::Accelerated)
+}
+
+#[test]
+fn by_default_every_packet_crosses_the_stack() -> Result<()> {
+    check(Network::Routed, Proxy::Shunt)?;
+    check(Network::Overlay, Proxy::Shunt)
+}
+
+fn check(network: Network, proxy: Proxy) -> Result<()> {
+    Lab::run(network, Source::Manifests, |lab| {
+        let clients = Clients::new(lab)?;
+        let local_pod = pod_server(lab, 0, "local-pod")?;
+        let remote_pod = pod_server(lab, 1, "remote-pod")?;
+        let remote_host = Server::start(&lab.nodes[1].host, 8080)?;
+        // XDP cannot enter a tunnel.
+        let to_remote_pod = match network {
+            Network::Routed => "xdp",
+            Network::Overlay => "shortcut",
+        };
+        let (from_outside, from_pod) = (
+            (Client::Outside, Exposure::NodePort),
+            (Client::Pod, Exposure::ClusterIp),
+        );
+        let routes = [
+            (from_outside, &remote_host, "xdp"),
+            (from_outside, &remote_pod, to_remote_pod),
+            (from_outside, &local_pod, "shortcut"),
+            (from_pod, &remote_pod, "shortcut"),
+            (from_pod, &local_pod, "shortcut"),
+        ];
+        let services = routes.iter().enumerate();
+        let services: Vec<_> = services
+            .map(|(n, (_, server, _))| lab.service(&format!("route-{n}")).backed_by(&[server]))
+            .collect();
+        lab.apply(&services)?;
+        let agents = lab.start_proxies(proxy)?;
+
+        // One flow at a time, since they share the counters.
+        let mut outcomes = Vec::new();
+        for ((way, server, fast_path), service) in routes.iter().zip(&services) {
+            let accelerated = proxy == Proxy::Accelerated;
+            let path = if accelerated { fast_path } else { "stack" };
+            for dial in Dial::all() {
+                if (dial.client, dial.exposure) == *way {
+                    let outcome = expect_path(&clients, &agents[0], dial, service, server, path);
+                    outcomes
+                        .push(outcome.map_err(|e| format!("{dial:?} to {}: {e:#}", server.name)));
+                }
+            }
+        }
+        let failures: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+        ensure!(failures.is_empty(), "{}", failures.join("\n"));
+
+        if proxy == Proxy::Shunt {
+            check_all(["shortcut", "xdp"], |path| {
+                for agent in &agents {
+                    let packets = agent.metrics()?.packets(path)?;
+                    ensure!(packets == 0, "{packets} packets took this path");
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    })
+}
+
+/// Checks that both directions of an established flow take `path`.
+fn expect_path(
+    clients: &Clients,
+    agent: &Agent,
+    dial: Dial,
+    service: &Service,
+    server: &Server,
+    path: &str,
+) -> Result<()> {
+    let flow = clients.open(dial, service)?;
+    // Establishes the flow and fills the neighbour tables.
+    expect_backend(&flow, server)?;
+    let before = agent.metrics()?.packets(path)?;
+    for _ in 0..EXCHANGES {
+        expect_backend(&flow, server)?;
+    }
+    let packets = agent.metrics()?.packets(path)? - before;
+    ensure!(
+        packets >= 2 * EXCHANGES,
+        "{packets} packets of {EXCHANGES} exchanges took the path {path}"
+    );
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! The Service proxy on a node: shunt, or the real kube-proxy to compare it with.
+
+use std::io::{Read, Write};
+use std::net::Ipv4Addr;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{Family, Host, Node, Process, address, client, paths};
+
+const HEALTH_PORT: u16 = 10256;
+const METRICS_PORT: u16 = 10249;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proxy {
+    Shunt,
+    /// shunt with `--accelerate`.
+    Accelerated,
+    /// kube-proxy in nftables mode.
+    Nftables,
+    /// kube-proxy in iptables mode.
+    Iptables,
+}
+
+impl Proxy {
+    pub fn is_shunt(self) -> bool {
+        matches!(self, Self::Shunt | Self::Accelerated)
+    }
+
+    /// The command line for `node`, still without a source of Services.
+    pub fn command(self, node: &Node) -> Result<Command> {
+        let mut command = if self.is_shunt() {
+            Host::command(paths::shunt_binary()?)
+        } else {
+            Host::command("kube-proxy")
+        };
+        command.args::<&[&str], _>(match self {
+            Self::Shunt => &[],
+            Self::Accelerated => &["--accelerate"],
+            Self::Nftables => &["--proxy-mode=nftables"],
+            Self::Iptables => &["--proxy-mode=iptables"],
+        });
+        command
+            .arg(format!("--hostname-override={}", node.host.name))
+            .arg(format!("--cluster-cidr={}", address::cluster_cidr()))
+            // These two would reach beyond the lab.
+            .args(["--conntrack-max-per-core=0", "--oom-score-adj=0"]);
+        Ok(command)
+    }
+}
+
+/// A running proxy. Dropping it kills the process and leaves what it programmed.
+pub struct Agent {
+    pub process: Process,
+    proxy: Proxy,
+}
+
+impl Agent {
+    /// How the names of the agents' logs begin.
+    pub(crate) const LOG_PREFIX: &str = "proxy-";
+
+    /// Starts `command`, made by [`Proxy::command`], without waiting for it.
+    pub fn spawn(node: &Node, proxy: Proxy, command: &mut Command) -> Result<Self> {
+        let name = format!("{}{}", Self::LOG_PREFIX, node.host.name);
+        let process = Process::start(&node.host, &name, command)?;
+        Ok(Self { process, proxy })
+    }
+
+    /// Waits until the Services that existed at its start are programmed.
+    pub fn ready(mut self) -> Result<Self> {
+        let proxy = self.proxy;
+        self.process.wait_until("the proxy serves", |process| {
+            let (status, _) = http_get(&process.host, HEALTH_PORT, "/healthz")?;
+            ensure!(status == 200, "/healthz answers {status}");
+            if !proxy.is_shunt() {
+                // kube-proxy is healthy before its first sync.
+                let metrics = Metrics::fetch(&process.host)?;
+                for family in Family::ALL {
+                    let name = "kubeproxy_sync_proxy_rules_duration_seconds_count";
+                    let syncs = metrics.get(&format!("{name}{{ip_family=\"{family}\"}}"))?;
+                    ensure!(syncs > 0, "no {family} rules yet");
+                }
+            }
+            Ok(())
+        })?;
+        Ok(self)
+    }
+
+    /// The HTTP status of `/healthz`.
+    pub fn health(&self) -> Result<u16> {
+        Ok(http_get(&self.process.host, HEALTH_PORT, "/healthz")?.0)
+    }
+
+    pub fn metrics(&self) -> Result<Metrics> {
+        Metrics::fetch(&self.process.host)
+    }
+}
+
+/// One reading of `/metrics`.
+pub struct Metrics(String);
+
+impl Metrics {
+    fn fetch(host: &Host) -> Result<Self> {
+        let (status, body) = http_get(host, METRICS_PORT, "/metrics")?;
+        ensure!(status == 200, "/metrics answers {status}");
+        Ok(Self(body))
+    }
+
+    /// The value of a series, given with its labels as the page spells them.
+    pub fn get(&self, series: &str) -> Result<u64> {
+        let mut lines = self.0.lines();
+        let value = lines.find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        let value = value.with_context(|| format!("/metrics has no {series}"))?;
+        Ok(value.parse()?)
+    }
+
+    /// How many packets shunt sent by `path`: `stack`, `shortcut` or `xdp`.
+    pub fn packets(&self, path: &str) -> Result<u64> {
+        self.get(&format!("shunt_packets_total{{path=\"{path}\"}}"))
+    }
+}
+
+/// HTTP/1.0, so that the body is simply all that follows the header.
+fn http_get(host: &Host, port: u16, path: &str) -> Result<(u16, String)> {
+    let mut stream = client::connect(host, (Ipv4Addr::LOCALHOST, port).into())?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response)?;
+    let (header, body) = response.split_once("\r\n\r\n").context("no HTTP header")?;
+    let status = header.split(' ').nth(1).context("no HTTP status")?;
+    Ok((status.parse()?, body.to_owned()))
+}

@@ -1,0 +1,136 @@
+//! Clients of [`Server`](crate::Server). None retries, so a lost datagram is an error.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, Socket, Type};
+
+use crate::{Host, Protocol};
+
+/// How long a client waits for the network.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    /// The name of the server that answered.
+    pub backend: String,
+    /// The client's address as that server saw it.
+    pub source: SocketAddr,
+}
+
+/// A TCP connection, or a UDP socket that keeps its port.
+pub struct Flow {
+    destination: SocketAddr,
+    transport: Transport,
+}
+
+enum Transport {
+    Tcp(TcpStream),
+    Udp(UdpSocket),
+}
+
+/// Asks once, on a new flow.
+pub fn ask(client: &Host, protocol: Protocol, destination: SocketAddr) -> Result<Answer> {
+    Flow::open(client, protocol, destination)?.ask()
+}
+
+/// Whether the network said no, with a reset or "port unreachable", instead of staying silent.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<io::Error>();
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+impl Flow {
+    pub fn open(client: &Host, protocol: Protocol, destination: SocketAddr) -> Result<Self> {
+        let transport = match protocol {
+            Protocol::Tcp => Transport::Tcp(connect(client, destination)?),
+            Protocol::Udp => Transport::Udp(client.enter(|| udp_socket(destination))?),
+        };
+        Ok(Self {
+            destination,
+            transport,
+        })
+    }
+
+    /// One request and its answer, which must come from the address that was dialled.
+    pub fn ask(&self) -> Result<Answer> {
+        let line = self.exchange();
+        let line = line.with_context(|| format!("asking {}", self.destination))?;
+        let fields = line.trim().split_once(' ');
+        let (backend, source) = fields.with_context(|| format!("strange answer {line:?}"))?;
+        Ok(Answer {
+            backend: backend.to_owned(),
+            source: source.parse()?,
+        })
+    }
+
+    fn exchange(&self) -> Result<String> {
+        match &self.transport {
+            Transport::Tcp(stream) => {
+                let mut line = String::new();
+                (&*stream).write_all(b"who\n")?;
+                BufReader::new(stream).read_line(&mut line)?;
+                Ok(line)
+            }
+            Transport::Udp(socket) => {
+                let mut reply = [0; 256];
+                match socket.send_to(b"who\n", self.destination) {
+                    // The sender's own netfilter stopped it. Whether it was refused shows next.
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+                    sent => drop(sent?),
+                }
+                let (length, sender) = socket.recv_from(&mut reply)?;
+                ensure!(sender == self.destination, "the reply came from {sender}");
+                Ok(String::from_utf8(reply[..length].to_vec())?)
+            }
+        }
+    }
+
+    /// Streams `payload` to the server and back at once, and checks that it returns intact.
+    pub fn echo(&self, payload: &[u8]) -> Result<()> {
+        let Transport::Tcp(stream) = &self.transport else {
+            bail!("only TCP carries streams");
+        };
+        let (mut writer, mut reader) = (stream, stream);
+        let mut returned = vec![0; payload.len()];
+        writer.write_all(format!("echo {}\n", payload.len()).as_bytes())?;
+        thread::scope(|scope| {
+            // If sending fails, so does receiving.
+            scope.spawn(|| writer.write_all(payload));
+            reader.read_exact(&mut returned)
+        })
+        .with_context(|| format!("echoing {} bytes", payload.len()))?;
+        ensure!(returned == payload, "the stream came back changed");
+        Ok(())
+    }
+}
+
+pub(crate) fn connect(client: &Host, destination: SocketAddr) -> Result<TcpStream> {
+    let domain = Domain::for_address(destination);
+    let socket = client.enter(|| Ok(Socket::new(domain, Type::STREAM, None)?))?;
+    socket
+        .connect_timeout(&destination.into(), PATIENCE)
+        .with_context(|| format!("connecting to {destination}"))?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(PATIENCE))?;
+    Ok(socket.into())
+}
+
+/// Left unconnected so that it sees replies from a wrong address, yet told of ICMP errors.
+fn udp_socket(destination: SocketAddr) -> Result<UdpSocket> {
+    let socket = if destination.is_ipv4() {
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+        setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?;
+        socket
+    } else {
+        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
+        setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?;
+        socket
+    };
+    socket.set_read_timeout(Some(PATIENCE))?;
+    Ok(socket)
+}

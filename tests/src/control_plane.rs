@@ -1,0 +1,171 @@
+//! A real etcd and kube-apiserver on the router, with RBAC and an audit log.
+
+use std::fs;
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::{Family, Host, Node, Process, address};
+
+const FOLDER: &str = "/run/lab/control-plane";
+const ETCD: &str = "http://127.0.0.1:2379";
+const PORT: u16 = 6443;
+const ADMIN_TOKEN: &str = "lab-admin";
+const PROXY_TOKEN: &str = "lab-proxy";
+const PROXY_USER: &str = "system:kube-proxy";
+
+pub struct ControlPlane {
+    host: Host,
+    _api_server: Process,
+    _etcd: Process,
+}
+
+impl ControlPlane {
+    /// Where kubectl looks by default, given the lab's `HOME`.
+    pub const ADMIN_KUBECONFIG: &str = "/run/lab/.kube/config";
+    /// For the user `system:kube-proxy`, who has kube-proxy's rights and no more.
+    pub const PROXY_KUBECONFIG: &str = "/run/lab/control-plane/proxy.conf";
+
+    pub(crate) fn start(host: &Host, nodes: &[Node]) -> Result<Self> {
+        write_configuration(host)?;
+        let etcd = Process::start(
+            host,
+            "etcd",
+            Host::command("etcd")
+                .arg(format!("--data-dir={FOLDER}/etcd"))
+                .arg(format!("--listen-client-urls={ETCD}"))
+                .arg(format!("--advertise-client-urls={ETCD}"))
+                .arg("--listen-peer-urls=http://127.0.0.1:2380")
+                // etcd 3.4 refuses to start on Arm without it.
+                .env("ETCD_UNSUPPORTED_ARCH", "arm64"),
+        )?;
+        let mut api_server = start_api_server(host)?;
+        api_server.wait_until("the API server is ready", |_| {
+            host.run("kubectl get --raw /readyz")?;
+            host.run("kubectl get --raw /api/v1/namespaces/default/services/kubernetes")?;
+            Ok(())
+        })?;
+        for node in nodes {
+            let create = "kubectl create --validate=false --filename=-";
+            host.run_with_input(create, &node_object(node).to_string())?;
+        }
+        Ok(Self {
+            host: host.clone(),
+            _api_server: api_server,
+            _etcd: etcd,
+        })
+    }
+
+    /// Runs kubectl as the administrator.
+    pub fn kubectl(&self, arguments: &str) -> Result<String> {
+        self.host.run(&format!("kubectl {arguments}"))
+    }
+
+    pub fn apply(&self, objects: &[Value]) -> Result<()> {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        let apply = "kubectl apply --server-side --validate=false --filename=-";
+        self.host.run_with_input(apply, &list.to_string())?;
+        Ok(())
+    }
+
+    /// The audit events of everything that `system:kube-proxy` has asked for.
+    pub fn proxy_requests(&self) -> Result<Vec<Value>> {
+        let log = fs::read_to_string(self.host.file(&format!("{FOLDER}/audit.log")))?;
+        // The last line may still be in the writing.
+        let events = log.split_inclusive('\n').filter(|l| l.ends_with('\n'));
+        Ok(events.map(serde_json::from_str).collect::<Result<_, _>>()?)
+    }
+
+    /// Writes the files that a kubelet gives a pod, and returns the variables that go with them.
+    pub fn in_cluster_environment(&self) -> Result<[(&'static str, String); 2]> {
+        let account = self.host.file("/run/secrets/kubernetes.io/serviceaccount");
+        fs::create_dir_all(&account)?;
+        fs::write(account.join("token"), PROXY_TOKEN)?;
+        fs::write(account.join("namespace"), "kube-system")?;
+        fs::copy(self.host.file(&certificate()), account.join("ca.crt"))?;
+        Ok([
+            ("KUBERNETES_SERVICE_HOST", self.host.address.v4.to_string()),
+            ("KUBERNETES_SERVICE_PORT", PORT.to_string()),
+        ])
+    }
+}
+
+/// The API server makes this itself, with its authority's certificate appended.
+fn certificate() -> String {
+    format!("{FOLDER}/apiserver.crt")
+}
+
+fn write_configuration(host: &Host) -> Result<()> {
+    let write = |path: &str, text: String| {
+        let file = host.file(path);
+        fs::create_dir_all(file.parent().expect("the path has a folder"))?;
+        fs::write(file, text)
+    };
+    let tokens = format!("{ADMIN_TOKEN},admin,1,system:masters\n{PROXY_TOKEN},{PROXY_USER},2\n");
+    let audit_policy = json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [{"level": "Metadata", "users": [PROXY_USER]}],
+    });
+    write(&format!("{FOLDER}/tokens.csv"), tokens)?;
+    write(&format!("{FOLDER}/audit.json"), audit_policy.to_string())?;
+    write(
+        ControlPlane::ADMIN_KUBECONFIG,
+        kubeconfig(host, ADMIN_TOKEN),
+    )?;
+    write(
+        ControlPlane::PROXY_KUBECONFIG,
+        kubeconfig(host, PROXY_TOKEN),
+    )?;
+    host.run(&format!(
+        "openssl ecparam -name prime256v1 -genkey -noout -out {FOLDER}/accounts.key"
+    ))?;
+    Ok(())
+}
+
+fn kubeconfig(host: &Host, token: &str) -> String {
+    let server = format!("https://{}", SocketAddr::new(host.address.v4, PORT));
+    let cluster = json!({"server": server, "certificate-authority": certificate()});
+    json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "lab", "cluster": cluster}],
+        "users": [{"name": "lab", "user": {"token": token}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        "current-context": "lab",
+    })
+    .to_string()
+}
+
+fn start_api_server(host: &Host) -> Result<Process> {
+    let flags = [
+        format!("--etcd-servers={ETCD}"),
+        format!("--advertise-address={}", host.address.v4),
+        format!("--secure-port={PORT}"),
+        format!("--cert-dir={FOLDER}"),
+        format!("--service-cluster-ip-range={}", address::service_cidr()),
+        format!("--token-auth-file={FOLDER}/tokens.csv"),
+        "--authorization-mode=RBAC".into(),
+        format!("--service-account-key-file={FOLDER}/accounts.key"),
+        format!("--service-account-signing-key-file={FOLDER}/accounts.key"),
+        "--service-account-issuer=https://kubernetes.default.svc".into(),
+        format!("--audit-policy-file={FOLDER}/audit.json"),
+        format!("--audit-log-path={FOLDER}/audit.log"),
+    ];
+    let name = "kube-apiserver";
+    Process::start(host, name, Host::command(name).args(flags))
+}
+
+fn node_object(node: &Node) -> Value {
+    let host = &node.host;
+    let addresses = Family::ALL.map(|f| json!({"type": "InternalIP", "address": host.address[f]}));
+    json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": host.name},
+        "spec": {"podCIDRs": Family::ALL.map(|f| node.pod_cidr[f].to_string())},
+        "status": {"addresses": addresses},
+    })
+}

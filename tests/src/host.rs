@@ -1,0 +1,124 @@
+//! One machine or pod of the lab, and the ways to act inside it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::{CloneFlags, setns, unshare};
+
+use crate::Dual;
+use crate::sandbox::{self, Namespaces, Sandbox};
+
+/// A network namespace with its own `/sys` and bpffs. Clones refer to the same host.
+#[derive(Clone)]
+pub struct Host {
+    pub name: String,
+    pub address: Dual<IpAddr>,
+    /// The node that this host is, or runs on.
+    pub node_name: Option<String>,
+    namespaces: Arc<Namespaces>,
+    pub(crate) sandbox: Arc<Sandbox>,
+}
+
+impl Host {
+    pub(crate) fn new(sandbox: &Arc<Sandbox>, name: &str, address: Dual<IpAddr>) -> Result<Self> {
+        sandbox.run(&["ip", "netns", "add", name])?;
+        let (namespaces, ()) = Namespaces::capture(|| {
+            sandbox.namespaces.join()?;
+            let net = File::open(format!("/run/netns/{name}"))?;
+            setns(net, CloneFlags::CLONE_NEWNET)?;
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            sandbox::mount_new("sysfs", "/sys")?;
+            sandbox::mount_new("bpf", "/sys/fs/bpf")
+        })?;
+        let host = Self {
+            name: name.to_owned(),
+            address,
+            node_name: None,
+            namespaces: Arc::new(namespaces),
+            sandbox: Arc::clone(sandbox),
+        };
+        // A new namespace copies the machine's IPv4 settings, which vary.
+        for scope in ["all", "default", "lo"] {
+            host.sysctl(&format!("ipv4/conf/{scope}/rp_filter"), "0")?;
+        }
+        host.sysctl("ipv6/conf/default/accept_dad", "0")?;
+        host.run("ip link set lo up")?;
+        Ok(host)
+    }
+
+    /// Runs `work` on a thread inside the host. Sockets made there stay the host's.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        self.namespaces.enter(work)
+    }
+
+    /// A command with the lab's environment, for [`Self::spawn`] or [`Self::output`].
+    pub fn command(program: impl AsRef<OsStr>) -> Command {
+        sandbox::command(program)
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Result<Child> {
+        self.sandbox.spawn(&self.namespaces, command)
+    }
+
+    /// Runs `command` to its end, whatever its exit status.
+    pub fn output(&self, command: &mut Command, input: &str) -> Result<Output> {
+        command.stdin(Stdio::piped());
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = self.spawn(command)?;
+        let mut stdin = child.stdin.take().expect("stdin is piped");
+        thread::scope(|scope| {
+            // If the program stops reading early, its exit status tells why.
+            scope.spawn(move || stdin.write_all(input.as_bytes()));
+            Ok(child.wait_with_output()?)
+        })
+    }
+
+    /// Runs a command line, split at white space, and returns what it printed. It must succeed.
+    pub fn run(&self, line: &str) -> Result<String> {
+        self.run_with_input(line, "")
+    }
+
+    pub fn run_with_input(&self, line: &str, input: &str) -> Result<String> {
+        let mut words = line.split_whitespace();
+        let mut command = Self::command(words.next().context("empty command line")?);
+        let output = self.output(command.args(words), input)?;
+        ensure!(
+            output.status.success(),
+            "`{line}` on {}: {}: {}",
+            self.name,
+            output.status,
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// Sets `/proc/sys/net/{key}`, the only part of `/proc/sys` that is the host's own.
+    pub fn sysctl(&self, key: &str, value: &str) -> Result<()> {
+        self.enter(|| Ok(fs::write(format!("/proc/sys/net/{key}"), value)?))
+            .with_context(|| format!("setting net/{key} on {}", self.name))
+    }
+
+    /// One of the kernel's protocol counters, such as `("Udp", "InDatagrams")`.
+    pub fn protocol_counter(&self, group: &str, name: &str) -> Result<u64> {
+        let tables = self.run("cat /proc/net/snmp /proc/net/netstat")?;
+        let prefix = format!("{group}:");
+        let mut rows = tables.lines().filter_map(|line| line.strip_prefix(&prefix));
+        let mut row = || rows.next().unwrap_or_default().split_whitespace();
+        let (_, value) = (row().zip(row()))
+            .find(|(heading, _)| *heading == name)
+            .with_context(|| format!("no counter {group} {name}"))?;
+        Ok(value.parse()?)
+    }
+
+    /// The path by which this process reaches `path` under `/run`, which all hosts share.
+    pub fn file(&self, path: &str) -> PathBuf {
+        self.sandbox.file(path)
+    }
+}

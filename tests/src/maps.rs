@@ -1,0 +1,49 @@
+//! shunt's pinned maps, read with bpftool as an operator would.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::Host;
+
+pub const PINS: &str = "/sys/fs/bpf/shunt";
+
+/// The command line that dumps the map `name`.
+pub fn dump_command(name: &str) -> String {
+    format!("bpftool map dump pinned {PINS}/maps/{name}")
+}
+
+/// The entries of a map, each with a `key` and a `value`.
+pub fn dump(node: &Host, name: &str) -> Result<Vec<Value>> {
+    let text = node.run(&dump_command(name))?;
+    serde_json::from_str(&quote_hex_numbers(&text))
+        .with_context(|| format!("the dump of {name} has no field names:\n{text}"))
+}
+
+/// The plain dump is JSON, but for 128-bit numbers, which are bare hexadecimal.
+fn quote_hex_numbers(dump: &str) -> String {
+    let lines = dump.lines().map(|line| match line.split_once(": 0x") {
+        Some((field, rest)) => {
+            let digits = rest.trim_end_matches(',');
+            format!("{field}: \"0x{digits}\"{}", &rest[digits.len()..])
+        }
+        None => line.to_owned(),
+    });
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+/// Reads four bytes as an IPv4 address, or one hexadecimal number as an IPv6 address.
+pub fn address(field: &Value) -> Option<IpAddr> {
+    if let Some(digits) = field.as_str().and_then(|text| text.strip_prefix("0x")) {
+        return Some(Ipv6Addr::from(u128::from_str_radix(digits, 16).ok()?).into());
+    }
+    let bytes: [u8; 4] = serde_json::from_value(field.clone()).ok()?;
+    Some(Ipv4Addr::from(bytes).into())
+}
+
+/// Reads the `address` and `port` fields of a key or value.
+pub fn socket_address(fields: &Value) -> Option<SocketAddr> {
+    let port = fields["port"].as_u64()?.try_into().ok()?;
+    Some(SocketAddr::new(address(&fields["address"])?, port))
+}

@@ -1,0 +1,46 @@
+//! Where the lab finds the programs that it runs.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// The environment variable that names the `shunt` binary to run.
+pub const SHUNT_BINARY: &str = "SHUNT_BINARY";
+
+pub fn workspace() -> &'static Path {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    package.parent().expect("the package is in a workspace")
+}
+
+/// Cargo's output folder.
+pub fn target() -> PathBuf {
+    workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Where `cargo xtask setup` installs; the programs are in its `bin`.
+pub fn tools() -> PathBuf {
+    workspace().join("target/tools")
+}
+
+/// `PATH` with the project's tools first, and the `sbin` folders that a plain user's lacks.
+pub fn search_path() -> OsString {
+    let mut path = tools().join("bin").into_os_string();
+    if let Some(inherited) = env::var_os("PATH") {
+        path.push(":");
+        path.push(inherited);
+    }
+    path.push(":/usr/sbin:/sbin");
+    path
+}
+
+pub fn shunt_binary() -> Result<PathBuf> {
+    let path = env::var_os(SHUNT_BINARY).map_or_else(|| target().join("debug/shunt"), Into::into);
+    path.canonicalize().with_context(|| {
+        format!(
+            "no shunt at {}: use `cargo xtask test`, or set {SHUNT_BINARY}",
+            path.display()
+        )
+    })
+}

@@ -1,0 +1,86 @@
+//! A long-running program on a host, with its log.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::sandbox::LOGS;
+use crate::{Host, eventually};
+
+const TAIL_LINES: usize = 60;
+
+/// Killed when dropped.
+pub struct Process {
+    name: String,
+    child: Child,
+    log: PathBuf,
+    pub host: Host,
+}
+
+impl Process {
+    /// Processes of one name append to one log, so a restart keeps the history.
+    pub fn start(host: &Host, name: &str, command: &mut Command) -> Result<Self> {
+        let log = host.file(&format!("{LOGS}/{name}.log"));
+        let file = File::options().create(true).append(true).open(&log)?;
+        command.stdin(Stdio::null());
+        command.stdout(file.try_clone()?).stderr(file);
+        // Out of the terminal's reach: Ctrl-C in a lab shell is not meant for it.
+        command.process_group(0);
+        Ok(Self {
+            name: name.to_owned(),
+            child: host.spawn(command)?,
+            log,
+            host: host.clone(),
+        })
+    }
+
+    pub fn log(&self) -> Result<String> {
+        read_log(&self.log)
+    }
+
+    /// Like [`eventually`], but gives up as soon as the process exits.
+    pub fn wait_until(&mut self, what: &str, check: impl Fn(&Self) -> Result<()>) -> Result<()> {
+        let exit = eventually(what, || match self.child.try_wait()? {
+            None => check(self).map(|()| None),
+            exit => Ok(exit),
+        })?;
+        match exit {
+            None => Ok(()),
+            Some(status) => bail!("{} ended with {status}:\n{}", self.name, tail(&self.log)),
+        }
+    }
+
+    /// Sends `signal` and waits for the process to end.
+    pub fn stop(mut self, signal: Signal) -> Result<ExitStatus> {
+        if let Some(status) = self.child.try_wait()? {
+            bail!("{} had already ended with {status}", self.name);
+        }
+        kill(Pid::from_raw(self.child.id().try_into()?), signal)?;
+        eventually(&format!("{} ends on {signal}", self.name), || {
+            self.child.try_wait()?.context("still running")
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn read_log(log: &Path) -> Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(log)?).into_owned())
+}
+
+/// The end of a log, for a failure report.
+pub(crate) fn tail(log: &Path) -> String {
+    let text = read_log(log).unwrap_or_else(|error| format!("unreadable: {error}"));
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
+}

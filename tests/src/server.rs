@@ -1,0 +1,101 @@
+//! A backend that says who it is and whom it sees.
+//!
+//! Any UDP datagram, and any line over TCP, is answered with `NAME PEER`. The exception is the line
+//! `echo N`, after which the next N bytes are sent back.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result};
+use socket2::{SockRef, Socket};
+
+use crate::{Family, Host};
+
+/// Listens for TCP and UDP on the host's address in both families, until dropped.
+pub struct Server {
+    pub name: String,
+    pub host: Host,
+    pub port: u16,
+    sockets: Vec<Socket>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Server {
+    /// The server answers as `HOST:PORT`.
+    pub fn start(host: &Host, port: u16) -> Result<Self> {
+        let mut server = Self {
+            name: format!("{}:{port}", host.name),
+            host: host.clone(),
+            port,
+            sockets: Vec::new(),
+            threads: Vec::new(),
+        };
+        for family in Family::ALL {
+            let address = SocketAddr::new(host.address[family], port);
+            let (tcp, udp) = host
+                .enter(|| Ok((TcpListener::bind(address)?, UdpSocket::bind(address)?)))
+                .with_context(|| format!("listening at {address} on {}", host.name))?;
+            server.sockets.push(SockRef::from(&tcp).try_clone()?);
+            server.sockets.push(SockRef::from(&udp).try_clone()?);
+            server.spawn(move |name| serve_tcp(name, &tcp));
+            server.spawn(move |name| serve_udp(name, &udp));
+        }
+        Ok(server)
+    }
+
+    fn spawn(&mut self, serve: impl FnOnce(&str) + Send + 'static) {
+        let name = self.name.clone();
+        self.threads.push(thread::spawn(move || serve(&name)));
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        for socket in &self.sockets {
+            // Wakes the thread that waits on it, even where it reports "not connected".
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn serve_udp(name: &str, socket: &UdpSocket) {
+    let mut request = [0; 64];
+    // After a shutdown, receiving yields no sender, which is an error.
+    while let Ok((_, peer)) = socket.recv_from(&mut request) {
+        let _ = socket.send_to(format!("{name} {peer}\n").as_bytes(), peer);
+    }
+}
+
+fn serve_tcp(name: &str, listener: &TcpListener) {
+    thread::scope(|scope| {
+        let mut open = Vec::new();
+        while let Ok((stream, peer)) = listener.accept() {
+            let stream = Arc::new(stream);
+            open.push(Arc::downgrade(&stream));
+            // A broken connection is for the client to report.
+            scope.spawn(move || converse(name, &stream, peer));
+        }
+        for stream in open.iter().filter_map(Weak::upgrade) {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    });
+}
+
+fn converse(name: &str, mut stream: &TcpStream, peer: SocketAddr) -> Result<()> {
+    let mut reader = BufReader::new(stream);
+    let mut line = String::new();
+    while reader.read_line(&mut line)? > 0 {
+        if let Some(length) = line.trim().strip_prefix("echo ") {
+            io::copy(&mut reader.by_ref().take(length.parse()?), &mut stream)?;
+        } else {
+            stream.write_all(format!("{name} {peer}\n").as_bytes())?;
+        }
+        line.clear();
+    }
+    Ok(())
+}
