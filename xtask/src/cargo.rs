@@ -1,0 +1,82 @@
+//! The commands that are cargo with the right options.
+
+use std::env;
+
+use anyhow::Result;
+use shunt_lab::paths::{self, SHUNT_BINARY};
+use xshell::{Cmd, Shell};
+
+use crate::root;
+use crate::setup::{self, Need};
+
+/// cargo, without the variables that describe xtask's own package. Some build scripts watch
+/// those, and would run again at every switch between `cargo` and `cargo xtask`.
+pub fn cargo(sh: &Shell) -> Cmd<'_> {
+    let describes_xtask =
+        |name: &&str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    let mut command = sh.cmd(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    for (name, _) in env::vars_os() {
+        if let Some(name) = name.to_str().filter(describes_xtask) {
+            command = command.env_remove(name);
+        }
+    }
+    command
+}
+
+pub fn build_release(sh: &Shell) -> Result<()> {
+    setup::install(sh, &[Need::Compiler])?;
+    let build = ["build", "--release", "--package", "proxy-userspace"];
+    cargo(sh).args(build).run()?;
+    println!("{}", paths::target().join("release/shunt").display());
+    Ok(())
+}
+
+pub fn lint(sh: &Shell) -> Result<()> {
+    setup::install(sh, &[Need::Compiler])?;
+    let deny_warnings = ["--", "-D", "warnings"];
+    cargo(sh).args(["fmt", "--all", "--check"]).run()?;
+    cargo(sh)
+        .args(["clippy", "--workspace", "--all-targets"])
+        .args(deny_warnings)
+        .run()?;
+    let architecture = format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH);
+    cargo(sh)
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("RUSTFLAGS", format!("{architecture} -Ctarget-cpu=v3"))
+        .args(["clippy", "--package", "proxy-ebpf", "--features", "kernel"])
+        .args(["--profile", "bpf", "--target", "bpfel-unknown-none"])
+        .args(["-Z", "build-std=core"])
+        .args(deny_warnings)
+        .run()?;
+    Ok(())
+}
+
+pub fn test(sh: &Shell, filter: Option<&str>, harness: &[String]) -> Result<()> {
+    let as_root = root::prefix()?;
+    setup::install(sh, Need::ALL)?;
+    // The selection of `cargo test --workspace`, so that both share their dependencies.
+    let build = ["build", "--workspace", "--all-targets"];
+    cargo(sh).args(build).run()?;
+
+    let shunt = paths::shunt_binary()?;
+    let mut runner = as_root;
+    runner.extend([
+        "env".into(),
+        format!("{SHUNT_BINARY}={}", shunt.display()),
+        // A backtrace on every `Err` would bury the list of failed cases.
+        "RUST_LIB_BACKTRACE=0".into(),
+        // Saves insta from running cargo as root to find it.
+        format!("INSTA_WORKSPACE_ROOT={}", paths::workspace().display()),
+    ]);
+    // A JSON array of strings is also one in TOML.
+    let runner = serde_json::to_string(&runner)?;
+    cargo(sh)
+        .args(["test", "--workspace", "--no-fail-fast", "--config"])
+        .arg(format!("target.'cfg(unix)'.runner={runner}"))
+        .args(filter)
+        .arg("--")
+        .args(harness)
+        .quiet()
+        .run()?;
+    Ok(())
+}

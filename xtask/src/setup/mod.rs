@@ -1,0 +1,124 @@
+//! Installs what a command lacks, and nothing else.
+//!
+//! The project's own tools go in `target/tools/bin`. Large downloads go in the user's cache folder,
+//! where they survive `cargo clean`, and are linked from there.
+
+mod apt;
+mod compiler;
+mod kubernetes;
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use shunt_lab::paths;
+use xshell::{Shell, cmd};
+
+use self::apt::Apt;
+use crate::root;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    /// To build the kernel programs.
+    Compiler,
+    /// To build a routed lab and look into its maps.
+    Lab,
+    /// To run an API server in it.
+    ControlPlane,
+    /// To run the real kube-proxy, in either mode.
+    KubeProxy,
+    /// To build the overlay network.
+    Overlay,
+}
+
+impl Need {
+    pub const ALL: &[Self] = &[
+        Self::Compiler,
+        Self::Lab,
+        Self::ControlPlane,
+        Self::KubeProxy,
+        Self::Overlay,
+    ];
+}
+
+pub fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
+    sh.create_dir(tool(""))?;
+    let apt = Apt::new(sh);
+    for need in needs {
+        match need {
+            Need::Compiler => compiler::install(sh)?,
+            Need::Lab => {
+                apt.provide(&[("ip", "iproute2"), ("ethtool", "ethtool")])?;
+                apt.provide_bpftool()?;
+            }
+            Need::ControlPlane => {
+                apt.provide(&[("openssl", "openssl")])?;
+                apt.provide_etcd()?;
+                kubernetes::install(sh, &apt, kubernetes::API_SERVER)?;
+                kubernetes::install(sh, &apt, kubernetes::KUBECTL)?;
+            }
+            Need::KubeProxy => {
+                apt.provide(&[("nft", "nftables"), ("iptables", "iptables")])?;
+                kubernetes::install(sh, &apt, kubernetes::KUBE_PROXY)?;
+            }
+            Need::Overlay => {
+                apt.provide(&[("iptables", "iptables")])?;
+                if !Path::new("/proc/sys/net/bridge").exists() {
+                    root::command(sh, &["modprobe", "br_netfilter"])?.run()?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Where the lab would find `program`.
+fn find(program: &str) -> Option<PathBuf> {
+    env::split_paths(&paths::search_path())
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
+}
+
+pub fn is_installed(program: &str) -> bool {
+    find(program).is_some()
+}
+
+fn tool(program: &str) -> PathBuf {
+    paths::tools().join("bin").join(program)
+}
+
+fn cache() -> Result<PathBuf> {
+    let folder = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let folder = folder.or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(folder.context("no home folder")?.join("shunt"))
+}
+
+/// Points `link` at `original`, replacing an older or dangling link.
+fn link(original: &Path, link: &Path) -> Result<()> {
+    if fs::read_link(link).is_ok_and(|current| current == original) {
+        return Ok(());
+    }
+    if link.symlink_metadata().is_ok() {
+        fs::remove_file(link)?;
+    }
+    symlink(original, link).with_context(|| format!("linking {}", link.display()))
+}
+
+/// The path of `file` in a conda-forge package, which is fetched unless the cache has it.
+fn from_conda_forge(sh: &Shell, package: &str, version: &str, file: &str) -> Result<PathBuf> {
+    let prefix = cache()?.join(format!("{package}-{version}"));
+    let path = prefix.join(file);
+    if !path.exists() {
+        // micromamba refuses a folder that an interrupted run left behind.
+        sh.remove_path(&prefix)?;
+        cmd!(
+            sh,
+            "micromamba create --yes --quiet --no-deps --prefix {prefix}"
+        )
+        .args(["--override-channels", "--channel", "conda-forge"])
+        .arg(format!("{package}={version}"))
+        .run()?;
+    }
+    Ok(path)
+}
