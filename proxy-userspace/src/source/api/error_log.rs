@@ -12,8 +12,6 @@ use tracing::{debug, info, warn};
 use crate::source::text::OneLine;
 
 const WARNING_INTERVAL: Duration = Duration::from_mins(1);
-/// The status by which the API server asks for a fresh list, which is routine.
-const GONE: u16 = 410;
 
 pub(super) struct ErrorLog<'a> {
     kind: &'a str,
@@ -36,10 +34,6 @@ impl<'a> ErrorLog<'a> {
 
     pub(super) fn failed(&mut self, error: &watcher::Error, now: Instant) {
         let kind = self.kind;
-        if matches!(error, watcher::Error::WatchError(status) if status.code == GONE) {
-            debug!(%kind, "the watch expired; listing again");
-            return;
-        }
         self.failures += 1;
         let (error, failures) = (OneLine(describe(error)), self.failures);
         if (self.last_warning).is_some_and(|last| now.duration_since(last) < WARNING_INTERVAL) {

@@ -5,14 +5,14 @@ mod watch;
 
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::{
     core::v1::{Node, Service},
     discovery::v1::EndpointSlice,
 };
 use kube::{
     Api, Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
     runtime::watcher,
 };
 use tokio::sync::mpsc::Sender;
@@ -24,6 +24,10 @@ use super::{
     text::OneLine,
 };
 use crate::model::Event;
+
+/// Log filter directives that stop kube from logging every failed attempt. This module reports
+/// those failures itself, with their cause and at a bounded rate.
+pub const QUIET_KUBE: &str = "kube_client::client::builder=off,kube_runtime::watcher=error";
 
 /// Checks the configuration, and returns a future that feeds `events` until their receiver is
 /// dropped. Without a `kubeconfig` it uses the pod's service account, never `~/.kube/config`.
@@ -65,6 +69,35 @@ pub async fn start(
 }
 
 async fn read_kubeconfig(path: &Path) -> anyhow::Result<Config> {
-    let kubeconfig = Kubeconfig::read_from(path)?;
+    let kubeconfig = match Kubeconfig::read_from(path) {
+        // The rest of the message quotes the file, and with it perhaps a token or key.
+        Err(error @ KubeconfigError::Parse(_)) => {
+            bail!("{}", error.to_string().lines().next().unwrap_or_default())
+        }
+        other => other?,
+    };
     Ok(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_broken_kubeconfig_is_named_but_not_quoted() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "users:\n- user: {token: hunter2}\n  name: [\n").unwrap();
+        let (events, _receiver) = tokio::sync::mpsc::channel(1);
+
+        let error = start(Some(file.path()), "node-a", events)
+            .await
+            .err()
+            .unwrap();
+        let message = format!("{error:#}");
+        assert!(message.contains(file.path().to_str().unwrap()), "{message}");
+        assert!(
+            message.contains("line 3") && !message.contains("hunter2"),
+            "{message}"
+        );
+    }
 }

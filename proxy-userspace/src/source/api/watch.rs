@@ -6,11 +6,11 @@ use futures::StreamExt;
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 use kube::{
     Api, Resource,
-    runtime::{WatchStreamExt, watcher},
+    runtime::{utils::Backoff, watcher},
 };
 use serde::de::DeserializeOwned;
-use tokio::sync::mpsc::Sender;
-use tracing::{info, warn};
+use tokio::{sync::mpsc::Sender, time};
+use tracing::{debug, info, warn};
 
 use super::error_log::ErrorLog;
 use crate::{
@@ -20,6 +20,9 @@ use crate::{
         text::OneLine,
     },
 };
+
+/// The status by which the API server asks for a fresh list, which is routine.
+const GONE: u16 = 410;
 
 /// A Kubernetes kind, and how the model hears of it.
 pub(super) trait Watched:
@@ -40,23 +43,31 @@ pub(super) async fn follow<K: Watched>(
     events: &Sender<Event>,
 ) {
     let kind = K::kind(&());
-    let mut stream = pin!(watcher(api, config).default_backoff());
+    let mut stream = pin!(watcher(api, config));
+    // Not the stream's own `default_backoff`: that starts over with each attempt to list, and so
+    // never slows down while listing fails.
+    let mut backoff = watcher::DefaultBackoff::default();
     let mut errors = ErrorLog::new(&kind);
     let mut listing = Vec::new();
     while let Some(next) = stream.next().await {
-        let event = match next {
-            Ok(change) => translate(change, &mut listing),
-            Err(error) => {
-                errors.failed(&error, Instant::now());
-                None
+        match next {
+            Ok(change) => {
+                if let Some(event) = translate(change, &mut listing) {
+                    errors.succeeded();
+                    backoff.reset();
+                    if events.send(event).await.is_err() {
+                        return;
+                    }
+                }
+                continue;
             }
-        };
-        if let Some(event) = event {
-            errors.succeeded();
-            if events.send(event).await.is_err() {
-                return;
+            Err(watcher::Error::WatchError(status)) if status.code == GONE => {
+                debug!(%kind, "the watch expired; listing again");
+                backoff.reset();
             }
+            Err(error) => errors.failed(&error, Instant::now()),
         }
+        time::sleep(backoff.next().expect("the backoff has no end")).await;
     }
 }
 
