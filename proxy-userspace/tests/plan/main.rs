@@ -1,6 +1,7 @@
 //! Kubernetes YAML in, a text dump of the plans out. Each file in `testdata` shows one behaviour.
 
 mod dump;
+mod histories;
 
 use shunt::source::manifests;
 

@@ -61,7 +61,7 @@ pub(super) fn objects<'a>(
     };
     if let Some(version) = tree.text("apiVersion").filter(|text| is_extension(text)) {
         if KINDS.contains(&kind) {
-            let cause = format!("a {kind} of {version:?} is not Kubernetes' own; it is ignored");
+            let cause = format!("{kind} of {version:?} is another API's kind; it is ignored");
             warnings.push(problem("apiVersion", &cause));
         }
         return Ok(Vec::new());
@@ -78,6 +78,9 @@ pub(super) fn objects<'a>(
                 "Endpoints are ignored; write an EndpointSlice",
             ));
             return Ok(Vec::new());
+        }
+        other if !other.is_ascii() || other.is_empty() => {
+            return Err(problem("kind", &format!("{other:?} cannot be a kind")));
         }
         other => {
             let Some(meant) = likely_meant(other, &KINDS) else {

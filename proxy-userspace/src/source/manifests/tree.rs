@@ -10,6 +10,8 @@ use super::problem::{Place, Problem};
 /// How far aliases may expand a file beyond what its own size accounts for.
 const ALIAS_VALUES: usize = 250_000;
 const ALIAS_BYTES: usize = 8 << 20;
+/// Parsing recurses, and has to fit a thread's stack in an unoptimised build too.
+const MAX_DEPTH: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct Tree {
@@ -69,7 +71,7 @@ pub(super) fn parse(content: &[u8], file: &Place) -> Result<Vec<Tree>, Problem> 
         place.problem("the text is not UTF-8; save the file as UTF-8")
     })?;
     // A shell's `>` empties the file long before the command writes to it, if it ever does.
-    if text.trim().is_empty() {
+    if text.trim_start_matches('\u{feff}').trim().is_empty() {
         return Err(file.problem("the file is empty; if it should be, put a comment in it"));
     }
     serde_saphyr::from_multiple_with_options(text, options(text.len())).map_err(|error| {
@@ -85,6 +87,7 @@ fn options(size: usize) -> Options {
     let values = size / 2 + ALIAS_VALUES;
     serde_saphyr::options! {
         budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
             max_nodes: values,
             max_events: 4 * values,
             max_documents: values,

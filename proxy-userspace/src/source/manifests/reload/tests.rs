@@ -1,1 +1,170 @@
 //! Reloads, one poll at a time.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::symlink,
+};
+
+use tempfile::TempDir;
+
+use super::*;
+
+fn service(name: &str) -> String {
+    let spec = "{clusterIP: 10.96.0.1, ports: [{port: 80}]}";
+    format!("---\nkind: Service\nmetadata: {{name: {name}}}\nspec: {spec}\n")
+}
+
+/// A folder whose one file holds the Service `old`.
+fn folder() -> (TempDir, PathBuf) {
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("a.yaml");
+    fs::write(&file, service("old")).unwrap();
+    (folder, file)
+}
+
+fn open(path: &Path) -> Reloader {
+    Reloader::open(path, "node-a").unwrap().0
+}
+
+/// What `count` polls report: the names of the Services for a reload, or the error's cause.
+fn polls(reloader: &mut Reloader, count: u32) -> Vec<String> {
+    let describe = |outcome: Result<Manifests, Problem>| match outcome {
+        Ok(manifests) => {
+            let services = manifests.snapshot.services.iter();
+            let names: Vec<_> = services.map(|service| &*service.name.name).collect();
+            names.join(" ")
+        }
+        Err(problem) => problem.to_string().split_once(": ").unwrap().1.into(),
+    };
+    (0..count)
+        .filter_map(|_| reloader.poll())
+        .map(describe)
+        .collect()
+}
+
+const NOTHING: [&str; 0] = [];
+
+#[test]
+fn a_change_is_reported_once_after_it_has_settled() {
+    let (_folder, file) = folder();
+    let mut reloader = open(&file);
+    assert_eq!(polls(&mut reloader, 5), NOTHING);
+
+    fs::write(&file, service("newer")).unwrap();
+    assert_eq!(polls(&mut reloader, 1), NOTHING);
+    assert_eq!(polls(&mut reloader, 5), ["newer"]);
+}
+
+#[test]
+fn a_save_by_rename_never_shows_the_gap() {
+    let (folder, file) = folder();
+    let mut reloader = open(folder.path());
+
+    fs::rename(&file, folder.path().join("a.yaml~")).unwrap();
+    assert_eq!(polls(&mut reloader, 1), NOTHING);
+    fs::write(&file, service("new")).unwrap();
+    assert_eq!(polls(&mut reloader, 5), ["new"]);
+}
+
+#[test]
+fn a_config_map_link_swap_is_noticed() {
+    let folder = TempDir::new().unwrap();
+    let at = |name: &str| folder.path().join(name);
+    for (version, name) in [("..1", "old"), ("..2", "new")] {
+        fs::create_dir(at(version)).unwrap();
+        fs::write(at(version).join("a.yaml"), service(name)).unwrap();
+    }
+    symlink("..1", at("..data")).unwrap();
+    symlink("..data/a.yaml", at("a.yaml")).unwrap();
+    let mut reloaders = [open(folder.path()), open(&at("a.yaml"))];
+
+    symlink("..2", at("..data_tmp")).unwrap();
+    fs::rename(at("..data_tmp"), at("..data")).unwrap();
+    for reloader in &mut reloaders {
+        assert_eq!(polls(reloader, 5), ["new"]);
+    }
+}
+
+#[test]
+fn a_writer_that_pauses_between_documents_is_waited_for() {
+    let (_folder, file) = folder();
+    let mut reloader = open(&file);
+
+    let mut writer = File::create(&file).unwrap();
+    for name in ["first", "second"] {
+        assert_eq!(polls(&mut reloader, 10), NOTHING);
+        writer.write_all(service(name).as_bytes()).unwrap();
+    }
+    drop(writer);
+    assert_eq!(polls(&mut reloader, PATIENCE_POLLS), ["first second"]);
+}
+
+#[test]
+fn a_writer_that_never_closes_is_not_waited_for_for_ever() {
+    let (_folder, file) = folder();
+    let mut reloader = open(&file);
+
+    let mut writer = File::create(&file).unwrap();
+    writer.write_all(service("newer").as_bytes()).unwrap();
+    assert_eq!(polls(&mut reloader, PATIENCE_POLLS), NOTHING);
+    assert_eq!(polls(&mut reloader, 1), ["newer"]);
+}
+
+#[test]
+fn an_emptied_file_is_one_error_and_deletes_nothing() {
+    let (_folder, file) = folder();
+    let mut reloader = open(&file);
+
+    fs::write(&file, "").unwrap();
+    assert_eq!(
+        polls(&mut reloader, 5),
+        ["the file is empty; if it should be, put a comment in it"]
+    );
+    fs::write(&file, "# No Services.\n").unwrap();
+    assert_eq!(polls(&mut reloader, 5), [""]);
+}
+
+#[test]
+fn a_missing_path_is_one_error_until_it_is_back() {
+    let (_folder, file) = folder();
+    let mut reloader = open(&file);
+
+    fs::remove_file(&file).unwrap();
+    assert_eq!(
+        polls(&mut reloader, 5),
+        ["No such file or directory (os error 2)"]
+    );
+    fs::write(&file, service("back")).unwrap();
+    assert_eq!(polls(&mut reloader, 5), ["back"]);
+}
+
+#[test]
+fn files_join_and_leave_a_folder() {
+    let (folder, file) = folder();
+    let mut reloader = open(folder.path());
+
+    fs::write(folder.path().join("b.yml"), service("new")).unwrap();
+    assert_eq!(polls(&mut reloader, 5), ["old new"]);
+    fs::remove_file(file).unwrap();
+    assert_eq!(polls(&mut reloader, 5), ["new"]);
+}
+
+#[test]
+fn hidden_files_backups_and_subfolders_cause_no_reload() {
+    let (folder, _) = folder();
+    let mut reloader = open(folder.path());
+
+    fs::create_dir(folder.path().join("sub.yaml")).unwrap();
+    for name in [
+        ".a.yaml",
+        "a.yaml~",
+        "#a.yaml#",
+        "a.yaml.bak",
+        "sub.yaml/a.yaml",
+    ] {
+        fs::write(folder.path().join(name), service("old")).unwrap();
+    }
+    symlink("an editor's lock", folder.path().join(".#a.yaml")).unwrap();
+    assert_eq!(polls(&mut reloader, 5), NOTHING);
+}
