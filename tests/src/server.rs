@@ -1,7 +1,7 @@
 //! A backend that says who it is and whom it sees.
 //!
-//! Any UDP datagram, and any line over TCP, is answered with `NAME PEER`. The exception is the line
-//! `echo N`, after which the next N bytes are sent back.
+//! Any UDP datagram, and any line over TCP, is answered with `NAME PEER`. After the line `echo N`,
+//! the next N bytes are sent back instead. An HTTP `GET` gets the answer as its page, for curl.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -92,6 +92,10 @@ fn converse(name: &str, mut stream: &TcpStream, peer: SocketAddr) -> Result<()> 
     while reader.read_line(&mut line)? > 0 {
         if let Some(length) = line.trim().strip_prefix("echo ") {
             io::copy(&mut reader.by_ref().take(length.parse()?), &mut stream)?;
+        } else if line.starts_with("GET ") {
+            // Closing with the header unread would reset the connection.
+            while reader.read_line(&mut line)? > "\r\n".len() {}
+            return Ok(write!(stream, "HTTP/1.0 200 OK\r\n\r\n{name} {peer}\n")?);
         } else {
             stream.write_all(format!("{name} {peer}\n").as_bytes())?;
         }

@@ -1,10 +1,11 @@
 //! Services and EndpointSlices, described briefly and rendered as Kubernetes objects.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use crate::{Dual, Family, Node, Server, address};
+use crate::{Dual, Family, Host, Node, Server, address};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -14,12 +15,15 @@ pub enum Protocol {
 
 impl Protocol {
     pub const ALL: [Self; 2] = [Self::Tcp, Self::Udp];
+}
 
-    fn name(self) -> &'static str {
-        match self {
+/// As Kubernetes spells it.
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
-        }
+        })
     }
 }
 
@@ -66,18 +70,23 @@ pub struct Endpoint {
 }
 
 impl Slice {
-    /// Serves the main port from `servers`, which must listen on the same port.
-    pub fn of(servers: &[&Server]) -> Self {
-        let ports = servers.first().map(|s| (Service::MAIN_PORT.into(), s.port));
-        let endpoints = servers.iter().map(|server| Endpoint {
-            address: server.host.address,
-            node_name: server.host.node_name.clone(),
+    /// Serves the main port from `port` on each of `hosts`.
+    pub fn at(hosts: &[&Host], port: u16) -> Self {
+        let endpoints = hosts.iter().map(|host| Endpoint {
+            address: host.address,
+            node_name: host.node_name.clone(),
             ready: true,
         });
         Self {
-            ports: ports.into_iter().collect(),
+            ports: vec![(Service::MAIN_PORT.into(), port)],
             endpoints: endpoints.collect(),
         }
+    }
+
+    /// Serves the main port from `servers`: at least one, all on the same port.
+    pub fn of(servers: &[&Server]) -> Self {
+        let hosts: Vec<_> = servers.iter().map(|server| &server.host).collect();
+        Self::at(&hosts, servers[0].port)
     }
 }
 
@@ -150,7 +159,7 @@ impl Service {
                 let name = port_name(&port.name, protocol);
                 json!({
                     "name": name,
-                    "protocol": protocol.name(),
+                    "protocol": protocol.to_string(),
                     "port": port.number,
                     "targetPort": name,
                     "nodePort": port.node_port,
@@ -174,8 +183,9 @@ impl Service {
 
     fn slice_object(&self, index: usize, slice: &Slice, family: Family) -> Value {
         let ports = slice.ports.iter().flat_map(|(name, port)| {
-            Protocol::ALL
-                .map(|p| json!({"name": port_name(name, p), "protocol": p.name(), "port": port}))
+            Protocol::ALL.map(
+                |p| json!({"name": port_name(name, p), "protocol": p.to_string(), "port": port}),
+            )
         });
         let endpoints = slice.endpoints.iter().map(|endpoint| {
             json!({
@@ -200,5 +210,5 @@ impl Service {
 }
 
 fn port_name(name: &str, protocol: Protocol) -> String {
-    format!("{name}-{}", protocol.name()).to_lowercase()
+    format!("{name}-{protocol}").to_lowercase()
 }

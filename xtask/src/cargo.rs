@@ -31,6 +31,17 @@ pub fn build_release(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// Builds the binary that the lab runs, unless the user names another. The kernel programs in it
+/// are optimized all the same.
+pub fn build_debug(sh: &Shell) -> Result<()> {
+    if env::var_os(SHUNT_BINARY).is_none() {
+        setup::install(sh, &[Need::Compiler])?;
+        let build = ["build", "--package", "proxy-userspace"];
+        cargo(sh).args(build).run()?;
+    }
+    Ok(())
+}
+
 pub fn lint(sh: &Shell) -> Result<()> {
     setup::install(sh, &[Need::Compiler])?;
     let deny_warnings = ["--", "-D", "warnings"];

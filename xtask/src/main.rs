@@ -2,8 +2,11 @@
 //!
 //! Each command installs what it lacks and builds as the user. Only the lab runs as root.
 
+mod bench;
 mod cargo;
+mod demo;
 mod root;
+mod run;
 mod setup;
 
 use anyhow::Result;
@@ -29,6 +32,12 @@ enum Task {
         #[arg(last = true)]
         harness: Vec<String>,
     },
+    /// Show shunt balancing real requests in a small lab, with no cluster
+    Demo,
+    /// Load shunt into a lab with an API server, and open a shell on a node
+    Run(run::Options),
+    /// Compare shunt with kube-proxy and with no proxy
+    Bench(bench::Options),
 }
 
 fn main() -> Result<()> {
@@ -40,5 +49,23 @@ fn main() -> Result<()> {
         Task::Build => cargo::build_release(&sh),
         Task::Lint => cargo::lint(&sh),
         Task::Test { filter, harness } => cargo::test(&sh, filter.as_deref(), &harness),
+        Task::Demo => with_shunt_as_root(&sh, &[Need::Lab], demo::run),
+        Task::Run(options) => with_shunt_as_root(&sh, options.needs(), || run::run(&options)),
+        Task::Bench(options) => {
+            let needs = [Need::Lab, Need::ControlPlane, Need::KubeProxy];
+            with_shunt_as_root(&sh, &needs, || bench::run(&options))
+        }
     }
+}
+
+/// Installs and builds as the user, then does `work` as root.
+fn with_shunt_as_root(sh: &Shell, needs: &[Need], work: impl FnOnce() -> Result<()>) -> Result<()> {
+    if !root::has_restarted() {
+        // Says that root is out of reach before the long build, not after it.
+        root::prefix()?;
+        setup::install(sh, needs)?;
+        cargo::build_debug(sh)?;
+        root::restart_unless_root()?;
+    }
+    work()
 }

@@ -1,8 +1,10 @@
 //! Getting root for the steps that need it.
 
 use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::Uid;
 use xshell::{Cmd, Shell};
 
@@ -11,7 +13,10 @@ use crate::setup;
 /// The settings that must survive sudo, by the start of their names.
 const KEPT: [&str; 5] = ["CARGO_TARGET_DIR", "INSTA_", "PROPTEST_", "RUST_", "SHUNT_"];
 
-pub fn is_root() -> bool {
+/// Marks the copy of xtask that sudo started.
+const RESTARTED: &str = "SHUNT_XTASK_RESTARTED";
+
+fn is_root() -> bool {
     Uid::effective().is_root()
 }
 
@@ -31,6 +36,25 @@ pub fn prefix() -> Result<Vec<String>> {
         .into_iter()
         .chain(kept)
         .collect())
+}
+
+/// Replaces this process with the same command line under sudo.
+pub fn restart_unless_root() -> Result<()> {
+    let prefix = prefix()?;
+    let Some((sudo, options)) = prefix.split_first() else {
+        return Ok(());
+    };
+    let error = Command::new(sudo)
+        .args(options)
+        .arg(format!("{RESTARTED}=1"))
+        .arg(env::current_exe()?)
+        .args(env::args_os().skip(1))
+        .exec();
+    Err(error).context("running sudo")
+}
+
+pub fn has_restarted() -> bool {
+    env::var_os(RESTARTED).is_some()
 }
 
 /// `words` as a command that runs as root.

@@ -30,6 +30,8 @@ pub enum Need {
     KubeProxy,
     /// To build the overlay network.
     Overlay,
+    /// To try Services by hand.
+    Curl,
 }
 
 impl Need {
@@ -39,6 +41,7 @@ impl Need {
         Self::ControlPlane,
         Self::KubeProxy,
         Self::Overlay,
+        Self::Curl,
     ];
 }
 
@@ -62,6 +65,7 @@ pub fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
                 apt.provide(&[("nft", "nftables"), ("iptables", "iptables")])?;
                 kubernetes::install(sh, &apt, kubernetes::KUBE_PROXY)?;
             }
+            Need::Curl => apt.provide(&[("curl", "curl")])?,
             Need::Overlay => {
                 apt.provide(&[("iptables", "iptables")])?;
                 if !Path::new("/proc/sys/net/bridge").exists() {
