@@ -1,8 +1,51 @@
 //! What the kernel programs and the agent must agree on: the layout of every map, and the packet
 //! logic that is worth testing on the host.
+//!
+//! Field names are part of the product, since `bpftool map dump` prints them. Ports and IPv6
+//! addresses are kept in host byte order so that it prints them readably. Whatever the agent
+//! writes, and every key, spells out its padding: the kernel hashes and compares all bytes.
 
 #![cfg_attr(not(test), no_std)]
 
+mod address;
+mod bystander;
+mod checksum;
+mod counters;
+mod flow;
+mod lifecycle;
+pub mod limits;
+mod node;
+mod ports;
 mod protocol;
+mod service;
+mod tuple;
 
+pub use address::{Address, Ipv4, Ipv6};
+pub use bystander::{Bystander, Role};
+pub use checksum::Sum;
+pub use counters::{Counters, FlowEvent, Path, Refusal};
+pub use flow::{Delivery, Direction, Flow, Translation};
+pub use lifecycle::{Closing, Half, Phase, Segment, Sighting};
+pub use node::{Device, Facing, Mac, Settings};
+pub use ports::PortPool;
 pub use protocol::Protocol;
+pub use service::{
+    Backend, BackendKey, Frontend, FrontendKey, FrontendKind, Label, Service, ServiceId,
+    ServiceName, ServingKey,
+};
+pub use tuple::{Endpoint, FlowKey, Side, Tuple};
+
+#[cfg(test)]
+mod testing {
+    use proptest::test_runner::{Config, RngSeed};
+
+    /// The same cases on every run, so that a failure is never a matter of luck.
+    pub fn seeded() -> Config {
+        Config {
+            cases: 2000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Everything that the programs count, in one struct so that bpftool prints each number's name.
+
+/// Declares a struct of counters beside the enum that picks one, from one list.
+macro_rules! counters {
+    ($(#[$doc:meta])* $kind:ident in $counts:ident { $($(#[$about:meta])* $variant:ident: $field:ident,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u8)]
+        pub enum $kind { $($(#[$about])* $variant,)* }
+
+        impl $kind {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => stringify!($field),)* }
+            }
+        }
+
+        #[derive(Clone, Copy, Debug)]
+        #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+        #[repr(C)]
+        pub struct $counts { $($field: u64,)* }
+
+        impl core::ops::Index<$kind> for $counts {
+            type Output = u64;
+
+            fn index(&self, kind: $kind) -> &u64 {
+                match kind { $($kind::$variant => &self.$field,)* }
+            }
+        }
+
+        impl core::ops::IndexMut<$kind> for $counts {
+            #[inline]
+            fn index_mut(&mut self, kind: $kind) -> &mut u64 {
+                match kind { $($kind::$variant => &mut self.$field,)* }
+            }
+        }
+    };
+}
+
+counters! {
+    /// The way that a translated packet took.
+    Path in PathCounts {
+        /// Through the node's network stack.
+        Stack: stack,
+        /// From tc ingress straight to the next device.
+        Shortcut: shortcut,
+        Xdp: xdp,
+    }
+}
+
+counters! {
+    /// Why a packet was rejected or dropped.
+    Refusal in RefusalCounts {
+        /// Rejected: the Service port has no usable endpoint.
+        NoEndpoints: no_endpoints,
+        /// Reset: the packet continues a connection to a frontend, but its flow is gone.
+        UnknownFlow: unknown_flow,
+        /// Answered with "too big": the way to the backend has a smaller MTU.
+        TooBig: too_big,
+        /// Dropped: the node has no route to the backend, or does not forward.
+        NoRoute: no_route,
+        /// Dropped: the flow must be masqueraded, but the node has no address in its family.
+        NoSourceAddress: no_source_address,
+        /// Dropped: every source port that was tried is taken.
+        NoSourcePort: no_source_port,
+        /// Dropped: the table is full of established flows.
+        FlowTableFull: flow_table_full,
+        /// Dropped: the Service or the flow changed under the packet, several times over.
+        Contended: contended,
+        /// Dropped: the stack's ICMP redirect would name a backend to its client.
+        IcmpRedirect: icmp_redirect,
+        /// Dropped: the kernel could not change the packet, for lack of memory.
+        RewriteFailed: rewrite_failed,
+    }
+}
+
+counters! {
+    /// What happened in the flow table.
+    FlowEvent in FlowCounts {
+        Opened: opened,
+        /// Given up for a new flow while it was still opening, or already closed.
+        Evicted: evicted,
+        Expired: expired,
+        /// Given another source port because its own clashed.
+        Shifted: shifted,
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct Counters {
+    pub packets: PathCounts,
+    pub refused: RefusalCounts,
+    pub flows: FlowCounts,
+}

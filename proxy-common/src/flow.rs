@@ -1,0 +1,217 @@
+//! A translated flow, and what each hook does to its packets.
+//!
+//! A request has three tuples in turn: on the client's wire, in the node's stack, and on the
+//! backend's wire. Ingress moves a packet from the wire into the stack, egress from the stack onto
+//! the wire. The flow is stored whole under a key for each, so any hook needs one lookup, and
+//! holding a key is what keeps a second flow off that tuple.
+
+use crate::{Address, Endpoint, FlowKey, Half, Protocol, ServiceId, Side, Tuple};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Direction {
+    Request,
+    Reply,
+}
+
+/// How requests get to the backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u8)]
+pub enum Delivery {
+    /// Translated at ingress, then routed by the stack.
+    Routed,
+    /// Translated at ingress and addressed to the backend's MAC, on the client's own bridge.
+    Bridged,
+    /// Caught at egress and sent to the device that leads to the backend.
+    Redirected,
+    /// Caught at egress from the node's own socket, for a backend on one of the node's addresses.
+    Looped,
+    /// Caught at egress on its way from elsewhere, for a backend on this node. It crosses the
+    /// stack again, so that the backend's policy applies.
+    Reentered,
+    /// No Service's flow: it only needed another source port on its way out.
+    InPlace,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct Flow<A> {
+    /// Random. Tells this flow from an earlier or later one on the same tuple.
+    pub id: u32,
+    /// [`ServiceId::NONE`] for a flow that is here only because its source port clashed.
+    pub service: ServiceId,
+    pub client: Endpoint<A>,
+    pub frontend: Endpoint<A>,
+    pub backend: Endpoint<A>,
+    /// The client as the backend sees it.
+    pub source: Endpoint<A>,
+    /// The client's port as the stack sees it: its own, unless that clashed.
+    pub stack_port: u16,
+    pub protocol: Protocol,
+    pub delivery: Delivery,
+    /// Where the first request came in or, if it was caught at egress, was about to leave.
+    pub first_device: u32,
+    /// Seconds on the monotonic clock.
+    pub last_seen: u32,
+    pub requests: Half,
+    pub replies: Half,
+}
+
+/// Which part of the way a rewrite covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Translation {
+    Ingress,
+    Egress,
+    /// From one wire to the other, past the stack.
+    Both,
+}
+
+impl<A: Address> Flow<A> {
+    /// Whether the flow began at egress. The stack then sees the frontend, not the backend.
+    pub fn is_caught(&self) -> bool {
+        !matches!(self.delivery, Delivery::Routed | Delivery::Bridged)
+    }
+
+    /// Whether packets may skip the stack: one has left by a known device in each direction.
+    pub fn is_short_cut(&self) -> bool {
+        self.requests.exit_device != 0 && self.replies.exit_device != 0
+    }
+
+    pub fn half(&self, direction: Direction) -> &Half {
+        match direction {
+            Direction::Request => &self.requests,
+            Direction::Reply => &self.replies,
+        }
+    }
+
+    pub fn client_tuple(&self) -> Tuple<A> {
+        Tuple {
+            source: self.client,
+            destination: self.frontend,
+        }
+    }
+
+    pub fn stack_tuple(&self) -> Tuple<A> {
+        Tuple {
+            source: Endpoint {
+                address: self.client.address,
+                port: self.stack_port,
+            },
+            destination: if self.is_caught() {
+                self.frontend
+            } else {
+                self.backend
+            },
+        }
+    }
+
+    pub fn backend_tuple(&self) -> Tuple<A> {
+        Tuple {
+            source: self.source,
+            destination: self.backend,
+        }
+    }
+
+    /// The key that requests arrive with. A caught flow holds none: egress finds its requests.
+    pub fn request_key(&self) -> Option<FlowKey<A>> {
+        (!self.is_caught()).then(|| FlowKey::new(Side::Wire, self.protocol, self.client_tuple()))
+    }
+
+    pub fn stack_key(&self) -> FlowKey<A> {
+        FlowKey::new(Side::Stack, self.protocol, self.stack_tuple())
+    }
+
+    pub fn reply_key(&self) -> FlowKey<A> {
+        FlowKey::new(Side::Wire, self.protocol, self.backend_tuple().reversed())
+    }
+
+    /// Which way a packet with this tuple goes, if it is this flow's.
+    pub fn direction(&self, side: Side, tuple: &Tuple<A>) -> Option<Direction> {
+        let (request, reply) = match side {
+            Side::Wire => (self.client_tuple(), self.backend_tuple().reversed()),
+            Side::Stack => (self.stack_tuple(), self.stack_tuple().reversed()),
+        };
+        if *tuple == request {
+            Some(Direction::Request)
+        } else if *tuple == reply {
+            Some(Direction::Reply)
+        } else {
+            None
+        }
+    }
+
+    /// The tuple that a packet has after `translation`.
+    pub fn translated(&self, direction: Direction, translation: Translation) -> Tuple<A> {
+        match (direction, translation) {
+            (Direction::Request, Translation::Ingress) => self.stack_tuple(),
+            (Direction::Request, _) => self.backend_tuple(),
+            (Direction::Reply, Translation::Ingress) => self.stack_tuple().reversed(),
+            (Direction::Reply, _) => self.client_tuple().reversed(),
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Ipv4;
+
+    pub fn flow(protocol: Protocol, delivery: Delivery, ends: [(u8, u16); 4]) -> Flow<Ipv4> {
+        let [client, frontend, backend, source] = ends.map(|(host, port)| Endpoint {
+            address: Ipv4 {
+                ipv4: [10, 0, 0, host],
+            },
+            port,
+        });
+        Flow {
+            id: 1,
+            service: ServiceId(1),
+            client,
+            frontend,
+            backend,
+            source,
+            stack_port: client.port,
+            protocol,
+            delivery,
+            first_device: 2,
+            last_seen: 1000,
+            requests: Half::SILENT,
+            replies: Half::SILENT,
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        /// Few addresses, so that hairpins and shared ends come up.
+        #[test]
+        fn every_hook_finds_the_flow_and_the_reply_comes_from_the_frontend(
+            hosts in [0..3_u8, 3..5_u8, 0..3_u8, 0..3_u8],
+            ports in [1000..1002_u16, 80..82_u16, 80..82_u16, 1000..1002_u16],
+            caught: bool,
+        ) {
+            let delivery = if caught { Delivery::Redirected } else { Delivery::Routed };
+            let flow = flow(Protocol::Tcp, delivery, [0, 1, 2, 3].map(|end| (hosts[end], ports[end])));
+            let keys = [flow.request_key(), Some(flow.stack_key()), Some(flow.reply_key())];
+            let cross = |side, translation, tuple: Tuple<Ipv4>| {
+                assert!(keys.contains(&Some(FlowKey::new(side, Protocol::Tcp, tuple))));
+                flow.translated(flow.direction(side, &tuple).unwrap(), translation)
+            };
+
+            let sent = flow.client_tuple();
+            let in_stack = if caught { sent } else { cross(Side::Wire, Translation::Ingress, sent) };
+            let request = cross(Side::Stack, Translation::Egress, in_stack);
+            prop_assert_eq!(request, Tuple { source: flow.source, destination: flow.backend });
+
+            let reply_in_stack = cross(Side::Wire, Translation::Ingress, request.reversed());
+            prop_assert_eq!(reply_in_stack, in_stack.reversed());
+            prop_assert_eq!(cross(Side::Stack, Translation::Egress, reply_in_stack), sent.reversed());
+            prop_assert_eq!(cross(Side::Wire, Translation::Both, request.reversed()), sent.reversed());
+        }
+    }
+}

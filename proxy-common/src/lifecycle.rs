@@ -1,0 +1,215 @@
+//! How far a flow has come, and so how long it may stay idle and whether it may be evicted.
+//!
+//! Each direction writes only its own [`Half`], and only what changes. Two CPUs therefore lose no
+//! update without a lock, and an established flow is written to once a second.
+
+use crate::{Address, Direction, Flow, Mac, Protocol};
+
+/// The parts of a TCP header that move a flow along. All zero for other protocols.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Segment {
+    pub sequence: u32,
+    pub acknowledgment: u32,
+    pub flags: u8,
+}
+
+impl Segment {
+    pub const FIN: u8 = 0x01;
+    pub const SYN: u8 = 0x02;
+    pub const RST: u8 = 0x04;
+    pub const ACK: u8 = 0x10;
+
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    fn control(&self) -> u8 {
+        self.flags & (Self::FIN | Self::SYN | Self::RST | Self::ACK)
+    }
+
+    /// Whether this asks for a new connection.
+    pub fn is_opening(&self) -> bool {
+        self.control() == Self::SYN
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u8)]
+pub enum Closing {
+    Open,
+    Finished,
+    Reset,
+}
+
+/// What is known of one direction of a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct Half {
+    /// Of the sender's SYN.
+    pub initial_sequence: u32,
+    /// The device that a packet left by, unchanged by the stack. Zero unless accelerated.
+    pub exit_device: u32,
+    /// The sender's, where frames are bridged to it.
+    pub mac: Mac,
+    /// Whether the sender has shown that it hears the other end.
+    pub answered: bool,
+    pub closing: Closing,
+}
+
+impl Half {
+    pub const SILENT: Self = Self {
+        initial_sequence: 0,
+        exit_device: 0,
+        mac: Mac::NONE,
+        answered: false,
+        closing: Closing::Open,
+    };
+}
+
+/// One packet of a flow, seen at one hook.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Sighting {
+    pub segment: Segment,
+    pub now: u32,
+    /// For [`Half::exit_device`], or zero.
+    pub exit_device: u32,
+    pub source_mac: Mac,
+    pub direction: Direction,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// The client has not yet answered a reply, so it may not exist at all.
+    Opening,
+    Established,
+    HalfClosed,
+    Closed,
+    Reset,
+}
+
+/// A backend can send this much before the client's first ACK, with TCP Fast Open.
+const FIRST_FLIGHT: u32 = 1 << 20;
+
+impl<A: Address> Flow<A> {
+    pub fn phase(&self) -> Phase {
+        match (self.requests.closing, self.replies.closing) {
+            (Closing::Reset, _) | (_, Closing::Reset) => Phase::Reset,
+            (Closing::Finished, Closing::Finished) => Phase::Closed,
+            _ if !self.requests.answered => Phase::Opening,
+            (Closing::Open, Closing::Open) => Phase::Established,
+            _ => Phase::HalfClosed,
+        }
+    }
+
+    /// Whether the flow is over, so that another may take its tuples.
+    pub fn is_closed(&self) -> bool {
+        matches!(self.phase(), Phase::Closed | Phase::Reset)
+    }
+
+    /// Whether a full table may give up this flow for a new one.
+    pub fn is_evictable(&self) -> bool {
+        !self.requests.answered || self.is_closed()
+    }
+
+    /// In seconds. These are conntrack's, as kube-proxy sets them.
+    pub fn idle_limit(&self) -> u32 {
+        if self.protocol == Protocol::Udp {
+            return if self.requests.answered { 120 } else { 30 };
+        }
+        match self.phase() {
+            Phase::Opening | Phase::Closed => 120,
+            Phase::Established => 24 * 3600,
+            Phase::HalfClosed => 3600,
+            Phase::Reset => 10,
+        }
+    }
+
+    pub fn is_expired(&self, now: u32) -> bool {
+        // Another CPU may have read the clock later, so `last_seen` can be ahead of `now`.
+        now.saturating_sub(self.last_seen) > self.idle_limit()
+    }
+
+    /// Whether this packet begins another connection on the flow's tuple. A SYN that repeats the
+    /// first one's sequence number does not.
+    pub fn is_superseded_by(&self, direction: Direction, segment: &Segment) -> bool {
+        segment.is_opening()
+            && match direction {
+                Direction::Request => segment.sequence != self.requests.initial_sequence,
+                Direction::Reply => self.is_closed(),
+            }
+    }
+
+    /// Takes note of a packet, and says whether that changed anything.
+    pub fn observe(&mut self, sighting: &Sighting) -> bool {
+        let mut changed = self.last_seen < sighting.now;
+        if changed {
+            self.last_seen = sighting.now;
+        }
+        if !self.requests.answered {
+            changed |= self.observe_handshake(sighting);
+        }
+        changed
+            | match sighting.direction {
+                Direction::Request => self.requests.observe(sighting),
+                Direction::Reply => self.replies.observe(sighting),
+            }
+    }
+
+    fn observe_handshake(&mut self, sighting: &Sighting) -> bool {
+        let segment = &sighting.segment;
+        let tcp = self.protocol == Protocol::Tcp;
+        if sighting.direction == Direction::Request {
+            // The right number shows that the client got the SYN-ACK; a blind flood cannot.
+            let acknowledged = segment
+                .acknowledgment
+                .wrapping_sub(self.replies.initial_sequence);
+            let proves = segment.control() & !Segment::FIN == Segment::ACK
+                && acknowledged.wrapping_sub(1) < FIRST_FLIGHT;
+            let confirms = self.replies.answered && (proves || !tcp);
+            if confirms {
+                self.requests.answered = true;
+            }
+            return confirms;
+        }
+        let answers = !tcp || segment.control() == Segment::SYN | Segment::ACK;
+        let is_news = answers
+            && !(self.replies.answered && self.replies.initial_sequence == segment.sequence);
+        if is_news {
+            self.replies.initial_sequence = segment.sequence;
+            self.replies.mac = sighting.source_mac;
+            self.replies.answered = true;
+        }
+        is_news
+    }
+}
+
+impl Half {
+    fn observe(&mut self, sighting: &Sighting) -> bool {
+        let closing = if sighting.segment.has(Segment::RST) {
+            Closing::Reset
+        } else if sighting.segment.has(Segment::FIN) {
+            Closing::Finished
+        } else if self.closing == Closing::Reset {
+            // Whoever really sent a reset sends nothing more, so that one was stray or forged.
+            Closing::Open
+        } else {
+            self.closing
+        };
+        let closes = closing != self.closing;
+        if closes {
+            self.closing = closing;
+        }
+        let leaves = sighting.exit_device != 0 && self.exit_device == 0;
+        if leaves {
+            self.exit_device = sighting.exit_device;
+        }
+        closes | leaves
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,19 @@
+//! How much each map holds. All but `SERVICE_PORTS` and `DEVICES` count per IP family.
+
+pub const SERVICE_PORTS: usize = 1 << 16;
+pub const FRONTENDS: usize = 1 << 17;
+/// While a list is replaced, both the old and the new one count.
+pub const BACKENDS: usize = 1 << 18;
+/// Backends of UDP ports.
+pub const SERVING: usize = 1 << 16;
+
+/// The least that kube-proxy lets conntrack hold.
+pub const FLOWS: usize = 1 << 17;
+pub const KEYS_PER_FLOW: usize = 3;
+/// The newest flows to open or close, among which a full table looks for one to evict.
+pub const EVICTION_CANDIDATES: usize = FLOWS / 2;
+pub const BYSTANDERS: usize = 1 << 16;
+pub const FRAGMENTED_DATAGRAMS: usize = 1 << 12;
+
+pub const DEVICES: usize = 1 << 14;
+pub const NODE_ADDRESSES: usize = 1 << 14;
