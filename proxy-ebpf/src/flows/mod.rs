@@ -1,0 +1,36 @@
+//! What a packet is: part of a flow, the start of one, or none of shunt's business.
+
+mod bystander;
+mod claim;
+mod classify;
+mod open;
+mod service;
+pub mod table;
+
+pub use bystander::Seen;
+pub use claim::Claim;
+pub use classify::{arriving, leaving, returning};
+use proxy_common::Refusal;
+pub use table::Candidate;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    /// The scratch holds the packet's flow and direction.
+    Known,
+    /// The same, and the packet is the flow's first.
+    Opened,
+    Bystander,
+    Refused(Refusal),
+}
+
+/// Where a first packet is seen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Origin {
+    Ingress,
+    Xdp,
+    /// At egress, from one of the node's own sockets.
+    Node,
+    /// At egress, having come in by a device that shunt was not attached to.
+    Forwarded,
+}

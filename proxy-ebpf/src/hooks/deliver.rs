@@ -1,0 +1,103 @@
+//! Taking a translated packet somewhere else than the stack would.
+
+use core::mem::offset_of;
+
+use network_types::eth::EthHdr;
+use proxy_common::{Mac, Refusal};
+
+use crate::{
+    ETHERNET,
+    kernel::{
+        Frame, LOOPBACK, Note, Route, Skb, Verdict,
+        maps::{self, Table},
+    },
+    packet::Family,
+    scratch::Scratch,
+};
+
+const DESTINATION: usize = offset_of!(EthHdr, dst_addr);
+const SOURCE: usize = offset_of!(EthHdr, src_addr);
+
+#[inline(never)]
+pub fn dropped(reason: Refusal) -> Verdict {
+    maps::count_refusal(reason);
+    Verdict::DROP
+}
+
+/// Out along `scratch.route`.
+#[inline(never)]
+pub fn along_route<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Verdict {
+    match with_ethernet(skb, scratch) {
+        Some(()) => skb.send_along(&scratch.route),
+        None => dropped(Refusal::RewriteFailed),
+    }
+}
+
+/// Straight into the pod behind `veth`, which `scratch.route` leads to.
+#[inline(never)]
+pub fn into_pod<A: Family>(skb: Skb, scratch: &Scratch<A>, veth: u32) -> Verdict {
+    match with_ethernet(skb, scratch).and_then(|()| set_macs_from_route(skb, &scratch.route)) {
+        Some(()) => skb.arrive_at_peer_of(veth),
+        None => dropped(Refusal::RewriteFailed),
+    }
+}
+
+/// Into the node's stack, as if it came in by `device`.
+#[inline(never)]
+pub fn into_stack<A: Family>(skb: Skb, scratch: &Scratch<A>, device: u32) -> Verdict {
+    let Some(entrance) = maps::devices.entry(&device) else {
+        return dropped(Refusal::NoRoute);
+    };
+    let (device, mac) = (entrance.routed_as, entrance.mac);
+    match with_ethernet(skb, scratch).and_then(|()| set_destination_mac(skb, mac)) {
+        Some(()) => skb.arrive_at(
+            device,
+            if device == LOOPBACK {
+                Note::Local
+            } else {
+                Note::Entering
+            },
+        ),
+        None => dropped(Refusal::RewriteFailed),
+    }
+}
+
+/// Out of the device that the packet came in by, to its sender.
+#[inline(always)]
+pub fn back_out<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Verdict {
+    if scratch.packet.network.offset == ETHERNET {
+        let Some(ethernet) = skb.window(0, EthHdr::LEN) else {
+            return Verdict::DROP;
+        };
+        let ours = ethernet.mac(DESTINATION);
+        ethernet.set_mac(DESTINATION, ethernet.mac(SOURCE));
+        ethernet.set_mac(SOURCE, ours);
+    }
+    skb.send_from(skb.device())
+}
+
+#[inline(always)]
+pub fn set_destination_mac(skb: Skb, mac: Mac) -> Option<()> {
+    skb.window(0, EthHdr::LEN)
+        .map(|ethernet| ethernet.set_mac(DESTINATION, mac))
+}
+
+#[inline(always)]
+pub fn set_macs_from_route(frame: impl Frame, route: &Route) -> Option<()> {
+    let ethernet = frame.window(0, EthHdr::LEN)?;
+    ethernet.set_mac(DESTINATION, route.destination_mac);
+    ethernet.set_mac(SOURCE, route.source_mac);
+    Some(())
+}
+
+/// Redirects expect an Ethernet header, and strip it for a device that has none. After this, the
+/// packet's offsets may be stale.
+#[inline(always)]
+fn with_ethernet<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Option<()> {
+    if scratch.packet.network.offset != ETHERNET {
+        skb.prepend(ETHERNET).then_some(())?;
+        skb.window(0, EthHdr::LEN)?
+            .set_u16(offset_of!(EthHdr, ether_type), A::ETHER_TYPE);
+    }
+    Some(())
+}

@@ -1,0 +1,189 @@
+//! Every map. The names are those that bpftool shows; `docs/architecture.md` describes them.
+
+#![expect(non_upper_case_globals, reason = "a map is named after its static")]
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_EXIST, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, Queue},
+    macros::btf_map,
+};
+use proxy_common::{
+    Address, Backend, BackendKey, Bystander, Counters, Device, Flow, FlowEvent, FlowKey, Frontend,
+    FrontendKey, Ipv4, Ipv6, Path, Refusal, Service, ServiceId, ServiceName, ServingKey, Settings,
+    limits,
+};
+
+use crate::{
+    flows::Candidate,
+    packet::{DatagramKey, DatagramPorts},
+    scratch::Scratch,
+};
+
+/// A hash map that takes memory for an entry only when it is made.
+type Sparse<K, V, const N: usize> = HashMap<K, V, N, { BPF_F_NO_PREALLOC as usize }>;
+
+#[btf_map]
+pub static services: Sparse<ServiceId, Service, { limits::SERVICE_PORTS }> = HashMap::new();
+#[btf_map]
+static service_names: Sparse<ServiceId, ServiceName, { limits::SERVICE_PORTS }> = HashMap::new();
+#[btf_map]
+pub static devices: Sparse<u32, Device, { limits::DEVICES }> = HashMap::new();
+#[btf_map]
+static counters: PerCpuArray<Counters, 1> = PerCpuArray::new();
+
+/// Declares each map once per family, and a trait through which generic code finds its own.
+macro_rules! family_maps {
+    ($($name:ident, $v4:ident, $v6:ident: $map:ty;)*) => {
+        pub trait FamilyMaps<A: 'static = Self>: Address {
+            $(fn $name() -> &'static $map;)*
+        }
+        family_maps!(@family ipv4, Ipv4, $($name, $v4: $map;)*);
+        family_maps!(@family ipv6, Ipv6, $($name, $v6: $map;)*);
+    };
+    (@family $module:ident, $family:ty, $($name:ident, $static:ident: $map:ty;)*) => {
+        mod $module {
+            use super::*;
+            type A = $family;
+            $(#[btf_map] static $static: $map = <$map>::new();)*
+            impl FamilyMaps for A {
+                $(#[inline(always)] fn $name() -> &'static $map { &$static })*
+            }
+        }
+    };
+}
+
+family_maps! {
+    frontends, frontends_v4, frontends_v6: Sparse<FrontendKey<A>, Frontend, { limits::FRONTENDS }>;
+    backends, backends_v4, backends_v6: Sparse<BackendKey, Backend<A>, { limits::BACKENDS }>;
+    serving, serving_v4, serving_v6: Sparse<ServingKey<A>, bool, { limits::SERVING }>;
+    addresses, addresses_v4, addresses_v6: Sparse<A, bool, { limits::NODE_ADDRESSES }>;
+    settings, settings_v4, settings_v6: Array<Settings<A>, 1>;
+    flows, flows_v4, flows_v6: Sparse<FlowKey<A>, Flow<A>, { limits::FLOWS * limits::KEYS_PER_FLOW }>;
+    evictable, evictable_v4, evictable_v6: Queue<Candidate<A>, { limits::EVICTION_CANDIDATES }>;
+    bystanders, bystanders_v4, bystanders_v6: LruHashMap<FlowKey<A>, Bystander, { limits::BYSTANDERS }>;
+    fragments, fragments_v4, fragments_v6: LruHashMap<DatagramKey<A>, DatagramPorts, { limits::FRAGMENTED_DATAGRAMS }>;
+    scratch, scratch_v4, scratch_v6: PerCpuArray<Scratch<A>, 1>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Insert {
+    Done,
+    Taken,
+    Full,
+}
+
+/// What the programs do with a hash map.
+pub trait Table<K, V> {
+    /// The entry in place. Other CPUs may change it meanwhile, or free it and reuse its memory for
+    /// another key; it stays readable and writable until the program ends.
+    fn entry<'a>(&self, key: &K) -> Option<&'a mut V>;
+    fn write(&self, key: &K, value: &V, flags: u32) -> Result<(), i32>;
+
+    #[inline(always)]
+    fn contains(&self, key: &K) -> bool {
+        self.entry(key).is_some()
+    }
+
+    #[inline(always)]
+    fn copy(&self, key: &K) -> Option<V>
+    where
+        V: Copy,
+    {
+        self.entry(key).copied()
+    }
+
+    #[inline(always)]
+    fn insert_new(&self, key: &K, value: &V) -> Insert {
+        const EEXIST: i32 = -17;
+        match self.write(key, value, BPF_NOEXIST) {
+            Ok(()) => Insert::Done,
+            Err(EEXIST) => Insert::Taken,
+            Err(_) => Insert::Full,
+        }
+    }
+
+    /// For maps that may forget entries anyway.
+    #[inline(always)]
+    fn remember(&self, key: &K, value: &V) {
+        _ = self.write(key, value, BPF_ANY);
+    }
+}
+
+macro_rules! impl_table {
+    ($($map:ident),*) => {$(
+        impl<K, V, const N: usize, const FLAGS: usize> Table<K, V> for $map<K, V, N, FLAGS> {
+            #[inline(always)]
+            fn entry<'a>(&self, key: &K) -> Option<&'a mut V> {
+                // SAFETY: see the trait. Callers write single fields only, and check what they copy.
+                self.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+            }
+
+            #[inline(always)]
+            fn write(&self, key: &K, value: &V, flags: u32) -> Result<(), i32> {
+                self.insert(key, value, flags.into())
+            }
+        }
+    )*};
+}
+
+impl_table!(HashMap, LruHashMap);
+
+/// Copies a flow out of the table. Fails if its memory was reused for another flow meanwhile.
+#[inline(always)]
+pub fn copy_flow<A: FamilyMaps>(key: &FlowKey<A>, copy: &mut Flow<A>) -> bool {
+    let Some(entry) = A::flows().get_ptr(key) else {
+        return false;
+    };
+    // SAFETY: the entry stays readable until the program ends, and `copy` is in another map.
+    unsafe {
+        core::ptr::copy_nonoverlapping(entry, copy, 1);
+        core::arch::asm!("", options(nostack));
+        (&raw const (*entry).id).read_volatile() == copy.id
+    }
+}
+
+/// Adds to the queue, pushing out its oldest entry if it is full.
+#[inline(always)]
+pub fn offer_for_eviction<A: FamilyMaps>(candidate: &Candidate<A>) {
+    _ = A::evictable().push(candidate, BPF_EXIST.into());
+}
+
+/// This CPU's working memory. Take it once per run.
+#[inline(always)]
+pub fn scratch<'a, A: FamilyMaps>() -> Option<&'a mut Scratch<A>> {
+    // SAFETY: tc and XDP run with soft interrupts off, so no other run uses it meanwhile.
+    A::scratch()
+        .get_ptr_mut(0)
+        .map(|scratch| unsafe { &mut *scratch })
+}
+
+#[inline(always)]
+fn count(pick: impl FnOnce(&mut Counters) -> &mut u64) {
+    if let Some(all) = counters.get_ptr_mut(0) {
+        // SAFETY: the value is this CPU's own, as in `scratch`.
+        *pick(unsafe { &mut *all }) += 1;
+    }
+}
+
+#[inline(always)]
+pub fn count_packet(path: Path) {
+    count(|all| &mut all.packets[path]);
+}
+
+#[inline(always)]
+pub fn count_refusal(reason: Refusal) {
+    count(|all| &mut all.refused[reason]);
+}
+
+#[inline(always)]
+pub fn count_flow(event: FlowEvent) {
+    count(|all| &mut all.flows[event]);
+}
+
+/// The device that routes name for `device`: its bridge, or else itself.
+#[inline(always)]
+pub fn routed_as(device: u32) -> u32 {
+    devices
+        .entry(&device)
+        .map_or(device, |known| known.routed_as)
+}

@@ -1,0 +1,24 @@
+//! Safe faces on what the kernel offers: frames, maps, routes and helpers.
+//!
+//! Memory safety here rests on the verifier, which refuses to load any access out of bounds.
+
+#![expect(
+    unsafe_code,
+    reason = "BPF helpers, packet memory and map values are raw pointers"
+)]
+
+mod frame;
+mod helpers;
+pub mod maps;
+mod route;
+mod skb;
+
+pub use frame::{Frame, Window, XdpFrame};
+pub use helpers::{LOOPBACK, accelerated, now, random, repeat};
+pub use route::{Reach, Route};
+pub use skb::{Note, Skb, Verdict};
+
+/// `bpf_fib_lookup` is for GPL-compatible programs only.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -1,0 +1,164 @@
+//! IPv6 and ICMPv6 headers.
+
+use core::mem::offset_of;
+
+use network_types::ip::{IpProto, Ipv6Hdr};
+use proxy_common::{Device, Ipv6, Sum};
+
+use super::{Family, HOP_LIMIT, ICMP_HEADER, IcmpError, Kind, Network};
+use crate::kernel::{Frame, Window};
+
+const LENGTH: usize = offset_of!(Ipv6Hdr, payload_len);
+const NEXT: usize = offset_of!(Ipv6Hdr, next_hdr);
+const HOPS: usize = offset_of!(Ipv6Hdr, hop_limit);
+const SOURCE: usize = offset_of!(Ipv6Hdr, src_addr);
+const DESTINATION: usize = offset_of!(Ipv6Hdr, dst_addr);
+
+const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
+const ROUTING: u8 = IpProto::Ipv6Route as u8;
+const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
+const OPTIONS: u8 = IpProto::Ipv6Opts as u8;
+/// RFC 8200 has each of them once, and destination options twice.
+const MAX_EXTENSIONS: usize = 6;
+
+#[inline(always)]
+fn address(header: Window, at: usize) -> Ipv6 {
+    let half = |at| u128::from(u64::from_be(header.raw(at)));
+    Ipv6 {
+        ipv6: half(at) << 64 | half(at + 8),
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "each cast picks one half")]
+fn set_address(header: Window, at: usize, address: Ipv6) {
+    header.set_raw(at, ((address.ipv6 >> 64) as u64).to_be());
+    header.set_raw(at + 8, (address.ipv6 as u64).to_be());
+}
+
+fn is_extension(next: u8) -> bool {
+    next == HOP_BY_HOP || next == ROUTING || next == FRAGMENT || next == OPTIONS
+}
+
+#[inline(never)]
+fn skip_extensions(frame: impl Frame, network: &mut Network<Ipv6>) -> Option<()> {
+    for _ in 0..MAX_EXTENSIONS {
+        let extension = frame.reach(network.payload_offset, 8)?;
+        let this = core::mem::replace(&mut network.payload, extension.u8(0));
+        if this == FRAGMENT {
+            network.payload_offset += 8;
+            network.datagram_id = extension.u32(4);
+            network.datagram_payload = network.payload;
+            if extension.u16(2) >> 3 != 0 {
+                network.part = Kind::LaterFragment;
+                return Some(());
+            }
+            network.part = Kind::FirstFragment;
+        } else if this == ROUTING && extension.u8(3) != 0 {
+            // With segments left, the destination in the header is only a waypoint.
+            return None;
+        } else {
+            network.payload_offset += (u16::from(extension.u8(1)) + 1) * 8;
+        }
+        if !is_extension(network.payload) {
+            return Some(());
+        }
+    }
+    None
+}
+
+impl Family for Ipv6 {
+    const ETHER_TYPE: u16 = 0x86dd;
+    const ADDRESS_FAMILY: u8 = 10;
+    const HEADER: u16 = 40;
+    const ICMP: u8 = IpProto::Ipv6Icmp as u8;
+
+    #[inline(always)]
+    fn to_memory(self) -> [u32; 4] {
+        self.words().map(u32::to_be)
+    }
+
+    #[inline(always)]
+    fn from_memory(words: [u32; 4]) -> Self {
+        Self::from_words(words.map(u32::from_be))
+    }
+
+    fn masquerade_source(device: &Device) -> Self {
+        device.source_v6
+    }
+
+    #[inline(always)]
+    fn read_header(frame: impl Frame, network: &mut Network<Self>) -> Option<()> {
+        let header = frame.reach(network.offset, Self::HEADER)?;
+        if header.u8(0) >> 4 != 6 {
+            return None;
+        }
+        network.source = address(header, SOURCE);
+        network.destination = address(header, DESTINATION);
+        network.length = match header.u16(LENGTH) {
+            0 => 0,
+            payload => u32::from(payload) + u32::from(Self::HEADER),
+        };
+        network.payload_offset = network.offset + Self::HEADER;
+        network.payload = header.u8(NEXT);
+        network.hop_limit = header.u8(HOPS);
+        network.part = Kind::Whole;
+        if is_extension(network.payload) {
+            skip_extensions(frame, network)
+        } else {
+            Some(())
+        }
+    }
+
+    #[inline(always)]
+    fn find_quote(frame: impl Frame, offset: u16) -> Option<(Kind, u16)> {
+        const TARGET_MAC_OPTION: u8 = 2;
+        const QUOTE_OPTION: u8 = 4;
+        match frame.reach(offset, ICMP_HEADER)?.u8(0) {
+            // Unreachable, too big, time exceeded, parameter problem.
+            1..=4 => Some((Kind::IcmpError, offset + ICMP_HEADER)),
+            137 => {
+                // Two addresses follow, and then the options in the order that Linux gives them.
+                let mut option = offset + ICMP_HEADER + 32;
+                let first = frame.reach(option, 8)?;
+                if first.u8(0) == TARGET_MAC_OPTION {
+                    option += u16::from(first.u8(1)) * 8;
+                }
+                (frame.reach(option, 8)?.u8(0) == QUOTE_OPTION)
+                    .then_some((Kind::IcmpRedirect, option + 8))
+            }
+            _ => None,
+        }
+    }
+
+    fn icmp_code(error: IcmpError) -> u16 {
+        match error {
+            IcmpError::PortUnreachable => 0x0104,
+            IcmpError::TooBig => 0x0200,
+        }
+    }
+
+    #[inline(always)]
+    fn set_addresses(header: Window, source: Self, destination: Self, _change: Sum) {
+        set_address(header, SOURCE, source);
+        set_address(header, DESTINATION, destination);
+    }
+
+    #[inline(always)]
+    fn count_hop(header: Window) {
+        header.set_raw(HOPS, header.u8(HOPS).wrapping_sub(1));
+    }
+
+    #[inline(always)]
+    fn reuse_header(header: Window, length: u16) {
+        header.set_u16(LENGTH, length - Self::HEADER);
+        header.set_raw(HOPS, HOP_LIMIT);
+    }
+
+    #[inline(always)]
+    fn write_icmp_header(header: Window, length: u16) {
+        header.set_u32(0, 6 << 28);
+        header.set_raw(NEXT, Self::ICMP);
+        Self::reuse_header(header, length);
+    }
+}

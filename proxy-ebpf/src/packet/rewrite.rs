@@ -1,0 +1,134 @@
+//! Giving a packet another tuple, with all its checksums.
+
+use proxy_common::{Protocol, Sum, Translation, Tuple};
+
+use super::{Family, ICMP_CHECKSUM, ICMP_HEADER, Kind, Packet, checksum_offset};
+use crate::{kernel::Frame, scratch::Scratch};
+
+/// Translates the packet as its flow says. If this fails, the packet must be dropped.
+#[inline(never)]
+pub fn rewrite<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    translation: Translation,
+) -> Option<()> {
+    scratch.target = scratch
+        .flow
+        .translated(scratch.sighting.direction, translation);
+    let (packet, target) = (&scratch.packet, &scratch.target);
+    if packet.tuple == *target {
+        return Some(());
+    }
+    if packet.kind == Kind::IcmpError {
+        return rewrite_icmp_error(frame, scratch);
+    }
+
+    let addresses = address_sum(target) - address_sum(&packet.tuple);
+    let header = frame.window(packet.network.offset, A::HEADER.into())?;
+    A::set_addresses(
+        header,
+        target.source.address,
+        target.destination.address,
+        addresses,
+    );
+    if A::IS_IPV6 {
+        // The kernel takes it that a header checksum makes up for new addresses, as in IPv4.
+        frame.note_unbalanced(addresses);
+    }
+    if packet.kind == Kind::LaterFragment {
+        return Some(());
+    }
+
+    let ports = frame.window(packet.network.payload_offset, 4)?;
+    ports.set_u16(0, target.source.port);
+    ports.set_u16(2, target.destination.port);
+    let ports = port_sum(target) - port_sum(&packet.tuple);
+    let checksum = packet.network.payload_offset + checksum_offset(packet.protocol);
+    frame
+        .update_checksum(checksum, addresses, ports, packet.protocol == Protocol::Udp)
+        .then_some(())
+}
+
+/// The error goes where the flow's packets go, and quotes what its receiver sent. Each change is
+/// made up for by a checksum within the packet, so the kernel need not be told of any.
+#[inline(never)]
+fn rewrite_icmp_error<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Option<()> {
+    let (packet, quoted, target) = (&scratch.packet, &scratch.quoted, &scratch.target);
+    let addresses = address_sum(target) - address_sum(&packet.tuple);
+    let ports = port_sum(target) - port_sum(&packet.tuple);
+
+    let quoted_header = frame.window(quoted.offset, A::HEADER.into())?;
+    A::set_addresses(
+        quoted_header,
+        target.destination.address,
+        target.source.address,
+        addresses,
+    );
+    let quoted_ports = frame.window(quoted.payload_offset, 4)?;
+    quoted_ports.set_u16(0, target.destination.port);
+    quoted_ports.set_u16(2, target.source.port);
+    let mut message = if A::IS_IPV6 { addresses + ports } else { ports };
+
+    let checksum = checksum_offset(packet.protocol);
+    if quoted.has_payload_of(checksum + 2) {
+        let field = frame.window(quoted.payload_offset + checksum, 2)?;
+        let (old, change) = (field.u16(0), addresses + ports);
+        let new = if packet.protocol == Protocol::Udp {
+            change.applied_to_udp(old)
+        } else {
+            change.applied_to(old)
+        };
+        field.set_u16(0, new);
+        message = message + Sum::of(new) - Sum::of(old);
+    }
+
+    // Where the flow's source is hidden, so is the error's: its receiver may not be able to accept it.
+    let hides_source = target.source.address != packet.tuple.source.address;
+    let source = if hides_source {
+        target.source.address
+    } else {
+        packet.network.source
+    };
+    let outer = source.sum() + target.destination.address.sum()
+        - (packet.network.source.sum() + packet.network.destination.sum());
+    let header = frame.window(packet.network.offset, A::HEADER.into())?;
+    A::set_addresses(header, source, target.destination.address, outer);
+    if A::IS_IPV6 {
+        message = message + outer;
+    }
+    let icmp = frame.window(packet.network.payload_offset, ICMP_HEADER.into())?;
+    icmp.set_u16(ICMP_CHECKSUM, message.applied_to(icmp.u16(ICMP_CHECKSUM)));
+    Some(())
+}
+
+/// Does to the hop limit what forwarding would.
+#[inline(always)]
+pub fn count_hop<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Option<()> {
+    A::count_hop(frame.window(scratch.packet.network.offset, A::HEADER.into())?);
+    if A::IS_IPV6 {
+        frame.note_unbalanced(Sum::ZERO - Sum::of(1_u16));
+    }
+    Some(())
+}
+
+/// Whether the checksum field holds just the sum of the pseudo-header. Virtual devices hand over
+/// such packets, and XDP would send them on without the note that says so.
+#[inline(never)]
+pub fn awaits_checksum_offload<A: Family>(frame: impl Frame, packet: &Packet<A>) -> bool {
+    let network = &packet.network;
+    let length = network.length - u32::from(network.payload_offset - network.offset);
+    let pseudo_header =
+        address_sum(&packet.tuple) + Sum::of(packet.protocol as u8) + Sum::of(length);
+    let field = frame.window(network.payload_offset + checksum_offset(packet.protocol), 2);
+    field.is_none_or(|field| field.u16(0) == pseudo_header.folded())
+}
+
+#[inline(always)]
+pub(super) fn address_sum<A: Family>(tuple: &Tuple<A>) -> Sum {
+    tuple.source.address.sum() + tuple.destination.address.sum()
+}
+
+#[inline(always)]
+pub(super) fn port_sum<A>(tuple: &Tuple<A>) -> Sum {
+    Sum::of(tuple.source.port) + Sum::of(tuple.destination.port)
+}

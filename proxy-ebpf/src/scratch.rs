@@ -1,0 +1,35 @@
+//! The working memory for one packet.
+//!
+//! It lives in a per-CPU map: IPv6 flows would not fit the stack, and the verifier, which tracks
+//! every stack slot but no map value, can merge paths that differ only here.
+
+use proxy_common::{Flow, Frontend, FrontendKey, Refusal, Sighting, Tuple};
+
+use crate::{
+    flows::{Claim, Seen},
+    kernel::Route,
+    packet::{Network, Packet, RateLimit},
+};
+
+#[repr(C)]
+pub struct Scratch<A> {
+    pub packet: Packet<A>,
+    /// The header that an ICMP error quotes.
+    pub quoted: Network<A>,
+    pub sighting: Sighting,
+    /// A copy of the packet's flow. A map entry could be freed and reused while we read it.
+    pub flow: Flow<A>,
+    /// A copy of some other flow, which holds a tuple that this one wants.
+    pub other: Flow<A>,
+    /// What the packet's tuple is to become.
+    pub target: Tuple<A>,
+    pub frontend_key: FrontendKey<A>,
+    pub frontend: Frontend,
+    pub choice: Result<(), Refusal>,
+    pub backend_is_local: bool,
+    pub bystander: Seen,
+    pub claim: Claim,
+    pub route: Route,
+    /// The one field that outlasts a packet.
+    pub icmp_rate: RateLimit,
+}
