@@ -1,1 +1,44 @@
-fn main() {}
+//! The `shunt` command.
+
+use std::{
+    io::{self, IsTerminal},
+    path::Path,
+    process::ExitCode,
+};
+
+use clap::Parser;
+use shunt::{
+    agent,
+    cli::Options,
+    dataplane::{self, Pins},
+};
+use tracing_subscriber::EnvFilter;
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(options.log_filter()))
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .init();
+
+    match run(&options) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(options: &Options) -> anyhow::Result<()> {
+    let root = Path::new(dataplane::PIN_ROOT);
+    if !options.cleanup {
+        return agent::run(options, root);
+    }
+    if root.try_exists()? {
+        Pins::claim(root)?.remove_all()?;
+    }
+    tracing::info!("nothing of shunt is left on this node");
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! The running agent.
+//!
+//! The source and HTTP share the main thread. Map writes, attaching and expiry each block in the
+//! kernel at times, so each has its own thread, and none delays another.
+
+mod http;
+mod metrics;
+mod services;
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
+    sync::{Arc, Mutex},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+use futures::FutureExt;
+use tokio::{
+    runtime,
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, oneshot, watch},
+};
+use tracing::{info, warn};
+
+use self::{metrics::Metrics, services::Services};
+use crate::{
+    cli::Options,
+    dataplane::{self, CounterMap, Expiry, Pins, Programs, ServiceMaps, Switches},
+    model::Cluster,
+    node::{self, Node},
+    source,
+    writer::Writer,
+};
+
+const SWEEP_EVERY: Duration = Duration::from_mins(1);
+
+/// Runs until a signal or a fatal error. The data path goes on serving after either.
+pub fn run(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
+    block_on(serve(options, pin_root))
+}
+
+async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let node_name = options.node_name()?;
+    info!(
+        version = env!("CARGO_PKG_VERSION"),
+        node = node_name,
+        accelerate = options.accelerate,
+        "starting"
+    );
+
+    // First what a mistake on the command line can break, while nothing has been touched.
+    let (event_sender, events) = mpsc::channel(1024);
+    let source = match &options.manifests {
+        Some(path) => source::manifests::start(path, &node_name, event_sender)?.boxed(),
+        None => source::api::start(options.kubeconfig.as_deref(), &node_name, event_sender)
+            .await?
+            .boxed(),
+    };
+
+    let pins = Arc::new(Pins::claim(pin_root)?);
+    let mut programs = Programs::load(
+        &pins,
+        Switches {
+            accelerate: options.accelerate,
+            log_flows: options.logs_flows(),
+        },
+    )?;
+    if options.logs_flows() {
+        tokio::spawn(programs.forward_logs()?);
+    }
+    let programs = Arc::new(Mutex::new(programs));
+    dataplane::write_settings(&pins, &options.cluster_cidr.0, node::source_ports()?)?;
+
+    let metrics = Arc::new(Metrics::new(CounterMap::open(&pins)?));
+    let (serving, is_serving) = watch::channel(false);
+    tokio::spawn(http::serve_health(options.healthz_bind_address, is_serving));
+    tokio::spawn(http::serve_metrics(
+        options.metrics_bind_address,
+        metrics.clone(),
+    ));
+
+    let (failures, mut failed) = mpsc::unbounded_channel();
+    let (attached, is_attached) = oneshot::channel();
+    let (node_addresses, primary) = watch::channel(Vec::new());
+    let node = Node::start(pins.clone(), programs.clone(), options.accelerate, primary);
+    spawn("devices", &failures, async move {
+        let node = node.await?;
+        _ = attached.send(());
+        node.follow().await
+    })?;
+
+    let expiry = Expiry::open(&pins)?;
+    spawn("expiry", &failures, async move {
+        loop {
+            tokio::time::sleep(SWEEP_EVERY).await;
+            if let Err(error) = expiry.sweep(&programs) {
+                warn!("{error:#}");
+            }
+        }
+    })?;
+
+    let writer = Writer::adopt(ServiceMaps::open(&pins)?)?;
+    let services = Services {
+        cluster: Cluster::new(&node_name),
+        writer,
+        pins,
+        metrics,
+        serving,
+        node_addresses,
+    };
+    spawn("writer", &failures, async move {
+        // A request must not be translated before every device can restore its reply.
+        if is_attached.await.is_err() {
+            // The thread that failed gives the reason.
+            return std::future::pending().await;
+        }
+        services.follow(events).await
+    })?;
+
+    tokio::select! {
+        Some(error) = failed.recv() => return Err(error),
+        () = source => anyhow::bail!("the source of Services has stopped"),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    info!("stopping; the data path goes on serving until `shunt --cleanup`");
+    Ok(())
+}
+
+/// Runs a task that should never end on a thread of its own, and reports if it does.
+fn spawn(
+    name: &'static str,
+    failures: &mpsc::UnboundedSender<anyhow::Error>,
+    task: impl Future<Output = anyhow::Result<()>> + Send + 'static,
+) -> anyhow::Result<()> {
+    let failures = failures.clone();
+    let run = move || {
+        let error = match catch_unwind(AssertUnwindSafe(|| block_on(task))) {
+            Ok(Err(error)) => error,
+            Ok(Ok(())) | Err(_) => anyhow!("the {name} thread has stopped"),
+        };
+        _ = failures.send(error);
+    };
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(run)
+        .context("starting a thread")
+        .map(drop)
+}
+
+fn block_on(task: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let result = runtime.block_on(task);
+    // Waiting for a name lookup or a file read that hangs would keep the process from exiting.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,21 @@
+//! The kernel's side: loading the programs, their maps and links, and the pins that keep all of it
+//! serving while no agent runs.
+
+mod counters;
+mod expiry;
+mod links;
+mod node_maps;
+mod pins;
+mod programs;
+mod service_maps;
+mod syscall;
+mod table;
+
+pub use counters::{CounterMap, Totals};
+pub use expiry::Expiry;
+pub use links::{Framing, Hook, Link};
+pub use node_maps::{NodeMaps, write_settings};
+pub use pins::{PIN_ROOT, Pins};
+pub use programs::{Programs, Switches};
+pub use service_maps::ServiceMaps;
+pub use table::{Table, family_map};

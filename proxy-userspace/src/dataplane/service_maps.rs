@@ -1,0 +1,188 @@
+//! The Service maps in the kernel, as the writer's [`Store`].
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use proxy_common::{
+    Address, Backend, BackendKey, Endpoint, Frontend, FrontendKey, Ipv4, Ipv6, Label, Service,
+    ServiceId, ServiceName, ServingKey,
+};
+use zerocopy::TryFromBytes;
+
+use super::{Pins, Table, family_map};
+use crate::{
+    model::ObjectName,
+    plan::{self, IpFamily, PortKey},
+    writer::{Entry, FrontendAddress, Key, Store},
+};
+
+pub struct ServiceMaps {
+    names: Table<ServiceId, ServiceName>,
+    services: Table<ServiceId, Service>,
+    v4: FamilyMaps<Ipv4>,
+    v6: FamilyMaps<Ipv6>,
+}
+
+struct FamilyMaps<A: Copy> {
+    frontends: Table<FrontendKey<A>, Frontend>,
+    backends: Table<BackendKey, Backend<A>>,
+    serving: Table<ServingKey<A>, bool>,
+}
+
+impl ServiceMaps {
+    pub fn open(pins: &Pins) -> anyhow::Result<Self> {
+        Ok(Self {
+            names: Table::open(pins, "service_names")?,
+            services: Table::open(pins, "services")?,
+            v4: FamilyMaps::open(pins)?,
+            v6: FamilyMaps::open(pins)?,
+        })
+    }
+}
+
+impl Store for ServiceMaps {
+    fn put(&mut self, entry: &Entry) -> anyhow::Result<()> {
+        match (entry, entry.key().family()) {
+            (Entry::Name(id, service, port), _) => self.names.put(*id, encode_name(service, port)?),
+            (Entry::Service(id, service), _) => self.services.put(*id, *service),
+            (_, Some(IpFamily::V6)) => self.v6.put(entry),
+            _ => self.v4.put(entry),
+        }
+    }
+
+    fn delete(&mut self, key: Key) -> anyhow::Result<()> {
+        match (key, key.family()) {
+            (Key::Name(id), _) => self.names.delete(id),
+            (Key::Service(id), _) => self.services.delete(id),
+            (_, Some(IpFamily::V6)) => self.v6.delete(key),
+            _ => self.v4.delete(key),
+        }
+    }
+
+    fn entries(&self) -> anyhow::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        self.names
+            .visit(|id, name| entries.push(decode_name(id, &name)))?;
+        self.services
+            .visit(|id, service| entries.push(Entry::Service(id, service)))?;
+        self.v4.read_into(&mut entries)?;
+        self.v6.read_into(&mut entries)?;
+        Ok(entries)
+    }
+}
+
+impl<A: Address + TryFromBytes> FamilyMaps<A> {
+    fn open(pins: &Pins) -> anyhow::Result<Self> {
+        Ok(Self {
+            frontends: Table::open(pins, &family_map::<A>("frontends"))?,
+            backends: Table::open(pins, &family_map::<A>("backends"))?,
+            serving: Table::open(pins, &family_map::<A>("serving"))?,
+        })
+    }
+
+    fn put(&mut self, entry: &Entry) -> anyhow::Result<()> {
+        match *entry {
+            Entry::Frontend(address, frontend) => {
+                self.frontends.put(frontend_key(address)?, frontend)
+            }
+            Entry::Backend(key, backend) => {
+                let Endpoint { address, port } = endpoint(backend.address)?;
+                self.backends
+                    .put(key, Backend::new(address, port, backend.local))
+            }
+            Entry::Serving(id, backend) => self
+                .serving
+                .put(ServingKey::new(id, endpoint(backend)?), true),
+            Entry::Name(..) | Entry::Service(..) => unreachable!("these maps serve both families"),
+        }
+    }
+
+    fn delete(&mut self, key: Key) -> anyhow::Result<()> {
+        match key {
+            Key::Frontend(address) => self.frontends.delete(frontend_key(address)?),
+            Key::Backend(key, _) => self.backends.delete(key),
+            Key::Serving(id, backend) => {
+                self.serving.delete(ServingKey::new(id, endpoint(backend)?))
+            }
+            Key::Name(_) | Key::Service(_) => unreachable!("these maps serve both families"),
+        }
+    }
+
+    fn read_into(&self, entries: &mut Vec<Entry>) -> anyhow::Result<()> {
+        let socket = |address: A, port| SocketAddr::new(address.to_ip(), port);
+        self.frontends.visit(|key, frontend| {
+            let address = FrontendAddress {
+                address: socket(key.address, key.port),
+                protocol: key.protocol,
+            };
+            entries.push(Entry::Frontend(address, frontend));
+        })?;
+        self.backends.visit(
+            |key,
+             Backend {
+                 address,
+                 port,
+                 local,
+                 ..
+             }| {
+                entries.push(Entry::Backend(
+                    key,
+                    plan::Backend {
+                        address: socket(address, port),
+                        local,
+                    },
+                ));
+            },
+        )?;
+        self.serving.visit(|key, _| {
+            entries.push(Entry::Serving(key.service, socket(key.address, key.port)))
+        })
+    }
+}
+
+fn endpoint<A: Address>(address: SocketAddr) -> anyhow::Result<Endpoint<A>> {
+    let ip =
+        A::from_ip(address.ip()).with_context(|| format!("{address} is of the other IP family"))?;
+    Ok(Endpoint {
+        address: ip,
+        port: address.port(),
+    })
+}
+
+fn frontend_key<A: Address>(frontend: FrontendAddress) -> anyhow::Result<FrontendKey<A>> {
+    let Endpoint { address, port } = endpoint(frontend.address)?;
+    Ok(FrontendKey::new(address, port, frontend.protocol))
+}
+
+fn encode_name(service: &ObjectName, port: &PortKey) -> anyhow::Result<ServiceName> {
+    let label = |name: &str| {
+        Label::new(name).with_context(|| format!("the name {name:?} is longer than 63 bytes"))
+    };
+    Ok(ServiceName {
+        namespace: label(&service.namespace)?,
+        name: label(&service.name)?,
+        port_name: label(&port.name)?,
+        protocol: port.protocol,
+        ipv6: port.family == IpFamily::V6,
+    })
+}
+
+fn decode_name(id: ServiceId, name: &ServiceName) -> Entry {
+    let text =
+        |label: &Label| String::from_utf8_lossy(&label.bytes().collect::<Vec<_>>()).into_owned();
+    let family = if name.ipv6 {
+        IpFamily::V6
+    } else {
+        IpFamily::V4
+    };
+    let port = PortKey {
+        name: text(&name.port_name).into(),
+        protocol: name.protocol,
+        family,
+    };
+    Entry::Name(
+        id,
+        ObjectName::new(&text(&name.namespace), &text(&name.name)),
+        port,
+    )
+}

@@ -1,0 +1,133 @@
+//! The `bpf` commands that aya does not offer, and the bytes of map entries.
+
+#![expect(
+    unsafe_code,
+    reason = "raw system calls, and aya's marker trait for map entries"
+)]
+
+use std::{
+    ffi::CString,
+    io,
+    mem::{self, MaybeUninit},
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+    ptr, slice,
+};
+
+use aya_obj::generated::{bpf_attr, bpf_cmd};
+use nix::{errno::Errno, libc};
+use zerocopy::TryFromBytes;
+
+/// A key or value as the kernel holds it. Anyone with bpftool can have written any bytes there.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Raw<T: Copy>(MaybeUninit<T>);
+
+// SAFETY: `MaybeUninit` holds any bytes.
+unsafe impl<T: Copy + 'static> aya::Pod for Raw<T> {}
+
+impl<T: Copy + TryFromBytes> Raw<T> {
+    /// `T` must spell out its padding, as all types do that the agent writes.
+    pub fn new(value: T) -> Self {
+        Self(MaybeUninit::new(value))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: every byte was written, by the kernel or from a `T` without hidden padding.
+        unsafe { slice::from_raw_parts(self.0.as_ptr().cast(), size_of::<T>()) }
+    }
+
+    /// `None` if an enum or a `bool` in it is out of range.
+    pub fn get(&self) -> Option<T> {
+        T::try_read_from_bytes(self.bytes()).ok()
+    }
+}
+
+fn empty_attributes() -> bpf_attr {
+    // SAFETY: a union of integers, which the kernel wants zeroed.
+    unsafe { mem::zeroed() }
+}
+
+/// # Safety
+/// Every pointer in `attributes` must be valid for what `command` does with it.
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> nix::Result<libc::c_long> {
+    // SAFETY: the caller's promise.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command as u32,
+            ptr::from_mut(attributes),
+            size_of::<bpf_attr>(),
+        )
+    })
+}
+
+/// Takes a pinned link off its device now. Unpinning alone does so only some time later.
+pub fn detach_pinned_link(pin: &Path) -> io::Result<()> {
+    let path = CString::new(pin.as_os_str().as_bytes())?;
+    let mut open = empty_attributes();
+    open.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    // SAFETY: `path` outlives the call.
+    let descriptor = unsafe { bpf(bpf_cmd::BPF_OBJ_GET, &mut open) }?;
+    // SAFETY: the command returned a new descriptor, which nothing else owns.
+    let link = unsafe { OwnedFd::from_raw_fd(descriptor.try_into().map_err(io::Error::other)?) };
+
+    let mut detach = empty_attributes();
+    detach.link_detach.link_fd = link.as_raw_fd().cast_unsigned();
+    // SAFETY: the command takes no pointer.
+    unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut detach) }?;
+    Ok(())
+}
+
+/// Visits a hash map bucket by bucket. Unlike a walk from key to key, it does not start over when
+/// the key that it stands on is deleted.
+///
+/// # Safety
+/// `K` and `V` must have the sizes of the map's keys and values.
+unsafe fn visit_unchecked<K: Copy, V: Copy>(
+    map: BorrowedFd<'_>,
+    mut visit: impl FnMut(&Raw<K>, &Raw<V>),
+) -> io::Result<()> {
+    const BATCH: u32 = 1024;
+    let mut keys = vec![Raw::<K>(MaybeUninit::zeroed()); BATCH as usize];
+    let mut values = vec![Raw::<V>(MaybeUninit::zeroed()); BATCH as usize];
+    let mut bucket = 0_u32;
+    loop {
+        let mut attributes = empty_attributes();
+        attributes.batch.in_batch = &raw mut bucket as u64;
+        attributes.batch.out_batch = &raw mut bucket as u64;
+        attributes.batch.keys = keys.as_mut_ptr() as u64;
+        attributes.batch.values = values.as_mut_ptr() as u64;
+        attributes.batch.count = BATCH;
+        attributes.batch.map_fd = map.as_raw_fd().cast_unsigned();
+        // SAFETY: both buffers hold `BATCH` entries, and a hash map's cursor is a `u32`.
+        let is_last = match unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut attributes) } {
+            Ok(_) => false,
+            Err(Errno::ENOENT) => true,
+            Err(errno) => return Err(errno.into()),
+        };
+        // SAFETY: this is the member that was filled in.
+        let count = unsafe { attributes.batch.count };
+        keys.iter()
+            .zip(&values)
+            .take(count as usize)
+            .for_each(|(key, value)| visit(key, value));
+        if is_last {
+            return Ok(());
+        }
+    }
+}
+
+pub fn visit_entries<K: Copy + 'static, V: Copy + 'static>(
+    map: &aya::maps::HashMap<aya::maps::MapData, Raw<K>, Raw<V>>,
+    visit: impl FnMut(&Raw<K>, &Raw<V>),
+) -> io::Result<()> {
+    use std::os::fd::AsFd;
+
+    use aya::maps::IterableMap;
+    // SAFETY: aya checked both sizes against the kernel's when it made the typed map.
+    unsafe { visit_unchecked(map.map().fd().as_fd(), visit) }
+}

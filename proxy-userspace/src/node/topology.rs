@@ -1,0 +1,246 @@
+//! The node's devices, addresses and default routes, stripped from netlink's messages.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use proxy_common::Mac;
+use rtnetlink::packet_route::{
+    AddressFamily,
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
+    link::{
+        InfoKind, InfoPortKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+    },
+    route::{RouteAttribute, RouteMessage, RouteType},
+};
+
+use crate::dataplane::Framing;
+
+#[derive(Debug, Default)]
+pub struct Topology {
+    pub devices: BTreeMap<u32, NetDevice>,
+    /// In the kernel's order, which has each device's primary address first.
+    pub addresses: Vec<DeviceAddress>,
+    /// The devices that a default route leaves by, in any table.
+    pub default_exits: BTreeSet<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NetDevice {
+    pub name: String,
+    pub kind: Kind,
+    /// `None` for a link layer that the programs cannot read.
+    pub framing: Option<Framing>,
+    pub mac: Mac,
+    pub is_up: bool,
+    pub master: Option<Master>,
+    /// The device that this one is stacked on or paired with, if that is in our namespace.
+    pub lower: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Hardware, or a bond of it.
+    Physical,
+    Veth,
+    Bridge,
+    Tunnel,
+    Vlan,
+    /// A macvlan or an ipvlan.
+    Subinterface,
+    /// It only ever shows packets that another device shows too.
+    Mirror,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Master {
+    Bridge(u32),
+    /// A bond, a team, or the synthetic device over a virtual function.
+    Aggregate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceAddress {
+    pub device: u32,
+    pub address: IpAddr,
+    /// How good a source it makes: least is best. `None` if it cannot be one for forwarded packets.
+    pub source_rank: Option<u8>,
+}
+
+impl Topology {
+    pub fn name_of(&self, device: u32) -> &str {
+        self.devices.get(&device).map_or("", |device| &device.name)
+    }
+
+    /// Says whether anything changed.
+    pub fn set_link(&mut self, message: &LinkMessage, is_present: bool) -> bool {
+        // A bridge reports on its ports in messages of this type too.
+        if message.header.interface_family == AddressFamily::Bridge {
+            return false;
+        }
+        let index = message.header.index;
+        if !is_present {
+            self.addresses.retain(|address| address.device != index);
+            self.default_exits.remove(&index);
+            return self.devices.remove(&index).is_some();
+        }
+        let device = NetDevice::of(message);
+        self.devices.insert(index, device.clone()) != Some(device)
+    }
+
+    /// Says whether anything changed.
+    pub fn set_address(&mut self, message: &AddressMessage, is_present: bool) -> bool {
+        let Some(new) = DeviceAddress::of(message) else {
+            return false;
+        };
+        let known = self
+            .addresses
+            .iter()
+            .position(|old| (old.device, old.address) == (new.device, new.address));
+        match (known, is_present) {
+            (Some(at), true) => return std::mem::replace(&mut self.addresses[at], new) != new,
+            (Some(at), false) => _ = self.addresses.remove(at),
+            (None, true) => self.addresses.push(new),
+            (None, false) => return false,
+        }
+        true
+    }
+
+    pub fn add_route(&mut self, message: &RouteMessage) {
+        for attribute in message.attributes.iter().filter(|_| is_default(message)) {
+            match attribute {
+                RouteAttribute::Oif(device) => _ = self.default_exits.insert(*device),
+                RouteAttribute::MultiPath(hops) => self
+                    .default_exits
+                    .extend(hops.iter().map(|hop| hop.interface_index)),
+                _ => {}
+            }
+        }
+    }
+}
+
+pub fn is_default(route: &RouteMessage) -> bool {
+    route.header.destination_prefix_length == 0 && route.header.kind == RouteType::Unicast
+}
+
+impl NetDevice {
+    fn of(message: &LinkMessage) -> Self {
+        use LinkLayerType as Layer;
+        let (header, attributes) = (&message.header, &message.attributes);
+        let framing = match header.link_layer_type {
+            Layer::Ether | Layer::Loopback => Some(Framing::Ethernet),
+            Layer::None
+            | Layer::Tunnel
+            | Layer::Tunnel6
+            | Layer::Sit
+            | Layer::Ipgre
+            | Layer::Ip6gre
+            | Layer::Ppp
+            | Layer::Rawip => Some(Framing::Ip),
+            _ => None,
+        };
+        let mut device = Self {
+            name: String::new(),
+            kind: if header.link_layer_type == Layer::Loopback {
+                Kind::Other
+            } else {
+                Kind::Physical
+            },
+            framing,
+            mac: Mac::NONE,
+            is_up: header.flags.contains(LinkFlags::Up),
+            master: header
+                .flags
+                .contains(LinkFlags::Port)
+                .then_some(Master::Aggregate),
+            lower: None,
+        };
+        let is_lower_elsewhere = attributes
+            .iter()
+            .any(|attribute| matches!(attribute, LinkAttribute::LinkNetNsId(_)));
+        let master = attributes.iter().find_map(|attribute| match attribute {
+            LinkAttribute::Controller(master) => Some(*master),
+            _ => None,
+        });
+        for attribute in attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => device.name.clone_from(name),
+                LinkAttribute::Address(octets) => {
+                    device.mac = octets
+                        .as_slice()
+                        .try_into()
+                        .map_or(Mac::NONE, |octets| Mac { octets });
+                }
+                LinkAttribute::Link(lower) if !is_lower_elsewhere => device.lower = Some(*lower),
+                LinkAttribute::LinkInfo(infos) => {
+                    for info in infos {
+                        match info {
+                            LinkInfo::Kind(kind) => device.kind = Kind::of(kind, framing),
+                            LinkInfo::PortKind(InfoPortKind::Bridge) => {
+                                device.master = master.map(Master::Bridge)
+                            }
+                            LinkInfo::PortKind(InfoPortKind::Team) => {
+                                device.master = Some(Master::Aggregate)
+                            }
+                            LinkInfo::PortKind(InfoPortKind::Vrf) => device.master = None,
+                            _ => {}
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        device
+    }
+}
+
+impl Kind {
+    fn of(kind: &InfoKind, framing: Option<Framing>) -> Self {
+        match kind {
+            InfoKind::Bond | InfoKind::Team => Self::Physical,
+            InfoKind::Veth => Self::Veth,
+            InfoKind::Bridge => Self::Bridge,
+            InfoKind::Vlan => Self::Vlan,
+            InfoKind::MacVlan | InfoKind::MacVtap | InfoKind::IpVlan | InfoKind::IpVtap => {
+                Self::Subinterface
+            }
+            InfoKind::Ifb | InfoKind::Vrf => Self::Mirror,
+            InfoKind::Vxlan | InfoKind::Geneve | InfoKind::GreTap | InfoKind::GreTap6 => {
+                Self::Tunnel
+            }
+            _ if framing == Some(Framing::Ip) => Self::Tunnel,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl DeviceAddress {
+    fn of(message: &AddressMessage) -> Option<Self> {
+        use AddressHeaderFlags as Flags;
+        let header = &message.header;
+        // On a point-to-point link, `Address` is the peer's and `Local` is ours.
+        let addresses = message
+            .attributes
+            .iter()
+            .filter_map(|attribute| match attribute {
+                AddressAttribute::Local(address) => Some((0, *address)),
+                AddressAttribute::Address(address) => Some((1, *address)),
+                _ => None,
+            });
+        let is_usable = header.scope == AddressScope::Universe
+            && !header.flags.intersects(Flags::Tentative | Flags::Dadfailed);
+        // IPv6's temporary addresses carry the flag of IPv4's secondary ones.
+        let rank = u8::from(
+            header
+                .flags
+                .intersects(Flags::Secondary | Flags::Deprecated),
+        );
+        Some(Self {
+            device: header.index,
+            address: addresses.min()?.1,
+            source_rank: is_usable.then_some(rank),
+        })
+    }
+}

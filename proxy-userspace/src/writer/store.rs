@@ -1,0 +1,96 @@
+//! The Service maps as the writer sees them: single entries, each written or not.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+use proxy_common::{BackendKey, Frontend, FrontendKind, Protocol, Service, ServiceId};
+
+use crate::{
+    model::ObjectName,
+    plan::{self, IpFamily, PortKey},
+};
+
+pub trait Store {
+    fn put(&mut self, entry: &Entry) -> anyhow::Result<()>;
+    /// A key that is not there is no error.
+    fn delete(&mut self, key: Key) -> anyhow::Result<()>;
+    fn entries(&self) -> anyhow::Result<Vec<Entry>>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Entry {
+    Name(ServiceId, ObjectName, PortKey),
+    Service(ServiceId, Service),
+    Backend(BackendKey, plan::Backend),
+    Serving(ServiceId, SocketAddr),
+    Frontend(FrontendAddress, Frontend),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    Name(ServiceId),
+    Service(ServiceId),
+    Backend(BackendKey, IpFamily),
+    Serving(ServiceId, SocketAddr),
+    Frontend(FrontendAddress),
+}
+
+impl Entry {
+    pub fn key(&self) -> Key {
+        match *self {
+            Self::Name(id, ..) => Key::Name(id),
+            Self::Service(id, _) => Key::Service(id),
+            Self::Backend(key, backend) => Key::Backend(key, IpFamily::of(backend.address.ip())),
+            Self::Serving(id, backend) => Key::Serving(id, backend),
+            Self::Frontend(address, _) => Key::Frontend(address),
+        }
+    }
+}
+
+impl Key {
+    /// `None` for the maps that serve both families.
+    pub fn family(self) -> Option<IpFamily> {
+        match self {
+            Self::Name(_) | Self::Service(_) => None,
+            Self::Backend(_, family) => Some(family),
+            Self::Serving(_, address) | Self::Frontend(FrontendAddress { address, .. }) => {
+                Some(IpFamily::of(address.ip()))
+            }
+        }
+    }
+}
+
+/// What shunt claims: address, port and protocol. A NodePort has the unspecified address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FrontendAddress {
+    pub address: SocketAddr,
+    pub protocol: Protocol,
+}
+
+impl FrontendAddress {
+    pub(super) fn of(frontend: plan::Frontend, port: &PortKey) -> (Self, FrontendKind) {
+        let any: IpAddr = match port.family {
+            IpFamily::V4 => Ipv4Addr::UNSPECIFIED.into(),
+            IpFamily::V6 => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let (address, kind) = match frontend {
+            plan::Frontend::ClusterIp(address) => (address, FrontendKind::ClusterIp),
+            plan::Frontend::NodePort(number) => ((any, number).into(), FrontendKind::NodePort),
+        };
+        (
+            Self {
+                address,
+                protocol: port.protocol,
+            },
+            kind,
+        )
+    }
+}
+
+impl fmt::Display for FrontendAddress {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.address, self.protocol)
+    }
+}
