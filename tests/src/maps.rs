@@ -33,12 +33,13 @@ fn quote_hex_numbers(dump: &str) -> String {
     lines.collect::<Vec<_>>().join("\n")
 }
 
-/// Reads four bytes as an IPv4 address, or one hexadecimal number as an IPv6 address.
+/// Reads an address: `ipv4` with four bytes, or `ipv6` with one hexadecimal number.
 pub fn address(field: &Value) -> Option<IpAddr> {
-    if let Some(digits) = field.as_str().and_then(|text| text.strip_prefix("0x")) {
-        return Some(Ipv6Addr::from(u128::from_str_radix(digits, 16).ok()?).into());
+    if let Some(number) = field["ipv6"].as_str() {
+        let bits = u128::from_str_radix(number.strip_prefix("0x")?, 16).ok()?;
+        return Some(Ipv6Addr::from(bits).into());
     }
-    let bytes: [u8; 4] = serde_json::from_value(field.clone()).ok()?;
+    let bytes: [u8; 4] = serde_json::from_value(field["ipv4"].clone()).ok()?;
     Some(Ipv4Addr::from(bytes).into())
 }
 

@@ -101,12 +101,16 @@ fn show_map(node: &Host, name: &str) -> Result<Vec<Value>> {
     Ok(entries)
 }
 
-/// A key or value on one line, without its padding.
+/// A key or value on one line, without its padding and its one-field wrappers.
 fn brief(value: &Value) -> String {
-    let Value::Object(fields) = value else {
-        return value.to_string().replace('"', "");
-    };
-    let fields = fields.iter().filter(|(name, _)| !name.starts_with('_'));
-    let fields: Vec<_> = fields.map(|(k, v)| format!("{k}: {}", brief(v))).collect();
-    format!("{{{}}}", fields.join(", "))
+    match value {
+        Value::Object(fields) if fields.len() == 1 => fields.values().map(brief).collect(),
+        Value::Object(fields) => {
+            let fields = fields.iter().filter(|(name, _)| *name != "padding");
+            let fields: Vec<_> = fields.map(|(k, v)| format!("{k}: {}", brief(v))).collect();
+            format!("{{{}}}", fields.join(", "))
+        }
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
 }
