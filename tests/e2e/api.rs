@@ -58,8 +58,8 @@ fn healthz_is_503_until_the_data_path_serves() -> Result<()> {
         let mut command = lab.proxy_command(node, Proxy::Shunt)?;
         let agent = Agent::spawn(node, Proxy::Shunt, &mut command)?;
         eventually("the agent has failed to reach the API server", || {
-            let failures = node.host.protocol_counter("Ip", "OutNoRoutes")?;
-            ensure!(failures > 0, "it has not tried");
+            let log = agent.process.log()?;
+            ensure!(log.contains("No route to host"), "its log does not say so");
             Ok(())
         })?;
         let status = eventually("/healthz answers", || agent.health())?;

@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use shunt_lab::{Dual, Exposure, Host, Lab, Network, Protocol, Proxy, Server, Service, Source};
+use shunt_lab::{
+    Agent, Dual, Exposure, Host, Lab, Network, Protocol, Proxy, Server, Service, Source,
+};
 
 use crate::cases::{Client, Clients, Dial, bulk_payload, check_all};
 
@@ -64,7 +66,7 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
         let clients = Clients::new(lab)?;
         let targets = targets(&clients)?;
         lab.apply(targets.iter().map(|target| &target.service))?;
-        let _agents = lab.start_proxies(proxy)?;
+        let agents = lab.start_proxies(proxy)?;
 
         let payload = bulk_payload();
         let cases = Dial::all().into_iter().flat_map(|dial| {
@@ -74,7 +76,8 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
         check_all(cases, |&(backend, dial)| {
             let target = targets.iter().find(|t| t.backend == backend).unwrap();
             check_case(&clients, dial, target, &payload)
-        })?;
+        })
+        .inspect_err(|_| agents.iter().for_each(Agent::print_counters))?;
 
         if network == Network::Routed && proxy.is_shunt() {
             for node in &lab.nodes {

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
-use shunt_lab::{Exposure, Lab, Network, Protocol, Proxy, Server, Service, Slice, Source, ask};
+use anyhow::{Context, Result, bail, ensure};
+use shunt_lab::{
+    Agent, Exposure, Lab, Network, Protocol, Proxy, Server, Service, Slice, Source, ask,
+};
 
 use crate::cases::{Clients, Dial, bulk_payload, check_all, expect_backend, pod_server};
 
@@ -66,8 +68,9 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
             clients: Clients::new(lab)?,
             servers: [server(0)?, server(1)?, server(2)?, server(3)?],
         };
-        let _agents = lab.start_proxies(proxy)?;
+        let agents = lab.start_proxies(proxy)?;
         check_all(behaviours.keys(), |name| behaviours[*name](&fixture))
+            .inspect_err(|_| agents.iter().for_each(Agent::print_counters))
     })
 }
 
@@ -132,7 +135,8 @@ fn flows_spread_evenly_over_the_ready_endpoints_of_all_slices(fixture: &Fixture)
     for dial in Dial::all() {
         let mut reached = Vec::new();
         for _ in 0..FLOWS_PER_DIAL {
-            reached.push(fixture.clients.open(dial, &service)?.ask()?.backend);
+            let answer = fixture.clients.open(dial, &service).and_then(|f| f.ask());
+            reached.push(answer.with_context(|| format!("{dial:?}"))?.backend);
         }
         // By chance, a backend is missed less than once in 10^10 times.
         let missed = [a, b, c].into_iter().find(|s| !reached.contains(&s.name));

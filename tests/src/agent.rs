@@ -94,6 +94,15 @@ impl Agent {
     pub fn metrics(&self) -> Result<Metrics> {
         Metrics::fetch(&self.process.host)
     }
+
+    /// Prints shunt's series that are not zero, which name the reason for any lost packet.
+    pub fn print_counters(&self) {
+        let page = self.metrics().map(|page| page.0).unwrap_or_default();
+        let counted = |line: &&str| line.starts_with("shunt_") && !line.ends_with(" 0");
+        for line in page.lines().filter(counted) {
+            eprintln!("{}: {line}", self.process.host.name);
+        }
+    }
 }
 
 /// One reading of `/metrics`.

@@ -73,7 +73,9 @@ impl Flow {
             Transport::Tcp(stream) => {
                 let mut line = String::new();
                 (&*stream).write_all(b"who\n")?;
-                BufReader::new(stream).read_line(&mut line)?;
+                BufReader::new(stream)
+                    .read_line(&mut line)
+                    .map_err(name_timeout)?;
                 Ok(line)
             }
             Transport::Udp(socket) => {
@@ -83,7 +85,7 @@ impl Flow {
                     Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
                     sent => drop(sent?),
                 }
-                let (length, sender) = socket.recv_from(&mut reply)?;
+                let (length, sender) = socket.recv_from(&mut reply).map_err(name_timeout)?;
                 ensure!(sender == self.destination, "the reply came from {sender}");
                 Ok(String::from_utf8(reply[..length].to_vec())?)
             }
@@ -101,11 +103,19 @@ impl Flow {
         thread::scope(|scope| {
             // If sending fails, so does receiving.
             scope.spawn(|| writer.write_all(payload));
-            reader.read_exact(&mut returned)
+            reader.read_exact(&mut returned).map_err(name_timeout)
         })
         .with_context(|| format!("echoing {} bytes", payload.len()))?;
         ensure!(returned == payload, "the stream came back changed");
         Ok(())
+    }
+}
+
+/// A receive timeout otherwise reads as "resource temporarily unavailable".
+fn name_timeout(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+        _ => error,
     }
 }
 
