@@ -7,6 +7,7 @@
 mod latency;
 mod table;
 mod throughput;
+mod xdp_drop;
 
 use std::thread;
 

@@ -4,7 +4,7 @@
 //! the first node runs a proxy, so all the rest costs every contender the same.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +14,7 @@ use nix::sys::socket::{LinkAddr, bind};
 use shunt_lab::{Agent, Exposure, Family, Host, Lab, PATIENCE, Proxy, Slice, UPLINK};
 use socket2::{Domain, Socket, Type};
 
-use super::{CONTENDERS, Contender, interleave, table};
+use super::{CONTENDERS, Contender, interleave, table, xdp_drop};
 
 const FLOWS: u16 = 64;
 const FRAMES_PER_FLOW: u16 = 64;
@@ -26,12 +26,16 @@ const PORT: u16 = 8080;
 const NOBODY: [u8; 6] = [2, 0, 0, 0, 0xff, 0xff];
 
 pub fn measure(rounds: u16) -> Result<()> {
-    let sender_alone = Contender::new("(the sender alone)", None);
     let mut benches = Vec::new();
     for contender in CONTENDERS {
         benches.push(Bench::new(contender, Fate::Delivered).context(contender.name)?);
     }
-    benches.push(Bench::new(sender_alone, Fate::Discarded)?);
+    for (name, fate) in [
+        ("(sender alone)", Fate::Discarded),
+        ("(sender and XDP_DROP)", Fate::DroppedByXdp),
+    ] {
+        benches.push(Bench::new(Contender::new(name, None), fate).context(name)?);
+    }
     let mut samples = interleave(&mut benches, rounds, Bench::turn)?;
 
     // Only what arrived counts.
@@ -53,6 +57,8 @@ enum Fate {
     Delivered,
     /// Dropped on arrival at the first node, which shows what sending alone costs.
     Discarded,
+    /// The same by XDP, for which veth first copies each frame.
+    DroppedByXdp,
 }
 
 struct Bench {
@@ -65,6 +71,7 @@ struct Bench {
     sink: UdpSocket,
     pod: Host,
     agent: Option<Agent>,
+    _xdp_drop: Option<OwnedFd>,
     _lab: Lab,
 }
 
@@ -89,7 +96,7 @@ impl Bench {
         bind(wire.as_raw_fd(), &port)?;
         let mac = |link: LinkAddr| link.addr().context("no MAC address");
         let next_hop = match fate {
-            Fate::Delivered => mac(link_address(&node.host, UPLINK)?)?,
+            Fate::Delivered | Fate::DroppedByXdp => mac(link_address(&node.host, UPLINK)?)?,
             Fate::Discarded => NOBODY,
         };
         let mut frames = Vec::new();
@@ -99,6 +106,7 @@ impl Bench {
             let source = client.local_addr()?;
             frames.push(frame((mac(port)?, source), (next_hop, destination))?);
         }
+        let xdp_drop = (fate == Fate::DroppedByXdp).then(|| xdp_drop::attach(&node.host, UPLINK));
         Ok(Self {
             contender,
             fate,
@@ -108,6 +116,7 @@ impl Bench {
             sink,
             pod,
             agent,
+            _xdp_drop: xdp_drop.transpose()?,
             _lab: lab,
         })
     }
@@ -138,7 +147,7 @@ impl Bench {
         }
         let damaged = self.pod.protocol_counter("Udp", "InCsumErrors")?;
         ensure!(damaged == 0, "{damaged} frames had a wrong checksum");
-        if self.fate == Fate::Discarded {
+        if self.fate != Fate::Delivered {
             ensure!(arrived == 0, "{arrived} frames were not discarded");
             return Ok(1.0);
         }
