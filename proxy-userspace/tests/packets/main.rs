@@ -1,0 +1,13 @@
+//! The kernel programs, one packet at a time through `BPF_PROG_TEST_RUN`. These need root.
+//!
+//! Every test runs for both IP families. A frame is checked by building it afresh with etherparse
+//! and comparing all bytes, so each assertion on a packet covers its checksums too.
+
+mod acceleration;
+mod clashes;
+mod flows;
+mod packet;
+mod refusals;
+mod rig;
+mod translation;
+mod unusual;
