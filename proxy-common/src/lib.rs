@@ -30,8 +30,8 @@ pub use node::{Device, Facing, Mac, Settings};
 pub use ports::PortPool;
 pub use protocol::Protocol;
 pub use service::{
-    Backend, BackendKey, Frontend, FrontendKey, FrontendKind, Label, Service, ServiceId,
-    ServiceName, ServingKey,
+    Backend, BackendKey, ClusterIpOwner, Frontend, FrontendKey, FrontendKind, Label, RangeKey,
+    RangeSet, Service, ServiceId, ServiceName, Serving, ServingKey,
 };
 pub use tuple::{Endpoint, FlowKey, Side, Tuple};
 

@@ -1,10 +1,13 @@
-//! How much each map holds. All but `SERVICE_PORTS` and `DEVICES` count per IP family.
+//! How much each map holds. All but `SERVICE_PORTS`, `RANGES` and `DEVICES` count per IP family.
 
 pub const SERVICE_PORTS: usize = 1 << 16;
 pub const FRONTENDS: usize = 1 << 17;
 /// While a list is replaced, both the old and the new one count.
 pub const BACKENDS: usize = 1 << 18;
-/// Backends of UDP ports.
+pub const CLUSTER_IPS: usize = 1 << 16;
+/// Source ranges, once per Service port, and ServiceCIDRs.
+pub const RANGES: usize = 1 << 20;
+/// Endpoints of ports with UDP or with affinity.
 pub const SERVING: usize = 1 << 16;
 
 /// The least that kube-proxy lets conntrack hold.

@@ -7,6 +7,7 @@
 pub enum Protocol {
     Tcp = 6,
     Udp = 17,
+    Sctp = 132,
 }
 
 impl core::fmt::Display for Protocol {
@@ -14,6 +15,7 @@ impl core::fmt::Display for Protocol {
         formatter.write_str(match self {
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
         })
     }
 }

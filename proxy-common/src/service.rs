@@ -1,5 +1,7 @@
 //! The Service maps: a frontend names a Service port, which names its current backend list.
 
+use core::net::IpAddr;
+
 use crate::{Address, Endpoint, Protocol};
 
 /// One port of one Service in one IP family, for as long as it exists.
@@ -40,10 +42,12 @@ impl<A: Address> FrontendKey<A> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
-#[repr(u32)]
+#[repr(u8)]
 pub enum FrontendKind {
     ClusterIp,
     NodePort,
+    ExternalIp,
+    LoadBalancer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,15 +56,39 @@ pub enum FrontendKind {
 pub struct Frontend {
     pub service: ServiceId,
     pub kind: FrontendKind,
+    /// Whether clients must be in the Service port's [`RangeSet::LoadBalancerClients`].
+    pub restricted: bool,
+    padding: u16,
+}
+
+impl Frontend {
+    pub const fn new(service: ServiceId, kind: FrontendKind, restricted: bool) -> Self {
+        Self {
+            service,
+            kind,
+            restricted,
+            padding: 0,
+        }
+    }
 }
 
 /// Writing this switches every frontend of the Service port to another backend list at once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// The list holds the cluster set and then the local set, which is empty unless a policy needs it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
 pub struct Service {
     pub generation: u32,
-    pub backends: u32,
+    pub cluster_backends: u32,
+    pub local_backends: u32,
+    /// Zero without ClientIP affinity.
+    pub affinity_seconds: u32,
+    /// `internalTrafficPolicy: Local`.
+    pub internal_local: bool,
+    /// `externalTrafficPolicy: Local`.
+    pub external_local: bool,
+    pub padding: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,7 +129,7 @@ impl<A: Address> Backend<A> {
     }
 }
 
-/// Present while UDP flows of the Service port may stay with this backend.
+/// An endpoint that still serves. Only ports with UDP or with affinity need theirs listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
@@ -120,6 +148,92 @@ impl<A: Address> ServingKey<A> {
             port: backend.port,
             padding: 0,
         }
+    }
+}
+
+/// What an endpoint under a [`ServingKey`] is good for, besides keeping its UDP flows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct Serving {
+    pub in_cluster_set: bool,
+    pub in_local_set: bool,
+    /// Whether the endpoint is on this node.
+    pub local: bool,
+}
+
+/// Whose a ClusterIP is. It decides the fate of packets that match no frontend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u8)]
+pub enum ClusterIpOwner {
+    /// They are rejected.
+    Shunt,
+    /// They pass, even in a ServiceCIDR.
+    OtherProxy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u32)]
+pub enum RangeSet {
+    /// A Service port's `loadBalancerSourceRanges`.
+    LoadBalancerClients,
+    /// `--nodeport-source-ranges`.
+    NodePortClients,
+    /// Where an address without an owner is dropped.
+    ServiceCidrs,
+}
+
+/// A key of the prefix trie that holds every set of address ranges, for both families.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct RangeKey {
+    /// In bits, from `set` on.
+    prefix_length: u32,
+    pub set: RangeSet,
+    /// [`ServiceId::NONE`] for the sets that no Service has.
+    pub service: ServiceId,
+    ip_version: u32,
+    /// In network byte order, as a trie needs it. An IPv4 address has the first four.
+    address: [u8; 16],
+}
+
+impl RangeKey {
+    /// The bits before the address.
+    const FIXED: u32 = 96;
+
+    #[inline]
+    pub fn new(set: RangeSet, service: ServiceId, network: IpAddr, prefix_length: u8) -> Self {
+        let (ip_version, address) = match network {
+            IpAddr::V4(network) => (4, (u128::from(network.to_bits()) << 96).to_be_bytes()),
+            IpAddr::V6(network) => (6, network.octets()),
+        };
+        Self {
+            prefix_length: Self::FIXED + u32::from(prefix_length),
+            set,
+            service,
+            ip_version,
+            address,
+        }
+    }
+
+    /// The network and its prefix length.
+    pub fn range(&self) -> Option<(IpAddr, u8)> {
+        let [a, b, c, d, ..] = self.address;
+        let network = if self.ip_version == 4 {
+            [a, b, c, d].into()
+        } else {
+            self.address.into()
+        };
+        Some((
+            network,
+            self.prefix_length
+                .checked_sub(Self::FIXED)?
+                .try_into()
+                .ok()?,
+        ))
     }
 }
 

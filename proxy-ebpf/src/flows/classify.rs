@@ -100,7 +100,7 @@ fn continues<A: Family>(scratch: &mut Scratch<A>, side: Side) -> bool {
 #[inline(always)]
 fn may_open<A: Family>(scratch: &Scratch<A>) -> bool {
     match scratch.packet.protocol {
-        Protocol::Tcp => scratch.sighting.segment.is_opening(),
+        Protocol::Tcp | Protocol::Sctp => scratch.sighting.segment.is_opening(),
         Protocol::Udp => scratch.bystander.role != Role::Answerer,
     }
 }

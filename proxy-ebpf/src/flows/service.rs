@@ -19,10 +19,7 @@ use crate::{
 #[inline(never)]
 pub(super) fn find_frontend<A: Family>(scratch: &mut Scratch<A>) -> bool {
     let Endpoint { address, port } = scratch.packet.tuple.destination;
-    scratch.frontend = Frontend {
-        service: ServiceId::NONE,
-        kind: FrontendKind::ClusterIp,
-    };
+    scratch.frontend = Frontend::new(ServiceId::NONE, FrontendKind::ClusterIp, false);
     // That address stands for NodePorts in the map.
     if address == A::UNSPECIFIED {
         return false;
@@ -70,7 +67,7 @@ fn try_to_choose<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refusal> {
             Refusal::NoEndpoints
         });
     };
-    let slot = ((u64::from(random()) * u64::from(service.backends)) >> 32) as u32;
+    let slot = ((u64::from(random()) * u64::from(service.cluster_backends)) >> 32) as u32;
     let key = BackendKey {
         service: frontend.service,
         generation: service.generation,
@@ -83,7 +80,7 @@ fn try_to_choose<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refusal> {
             scratch.backend_is_local = backend.local;
             Ok(())
         }
-        None if service.backends == 0 => Err(Refusal::NoEndpoints),
+        None if service.cluster_backends == 0 => Err(Refusal::NoEndpoints),
         None => Err(Refusal::Contended),
     };
     let stands = read_frontend(scratch)

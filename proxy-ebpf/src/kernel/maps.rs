@@ -2,15 +2,19 @@
 
 #![expect(non_upper_case_globals, reason = "a map is named after its static")]
 
+use core::ptr::null;
+
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_EXIST, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    bindings::{
+        BPF_ANY, BPF_EXIST, BPF_F_NO_PREALLOC, BPF_NOEXIST, bpf_map_type::BPF_MAP_TYPE_LPM_TRIE,
+    },
     btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, Queue},
     macros::btf_map,
 };
 use proxy_common::{
-    Address, Backend, BackendKey, Bystander, Counters, Device, Flow, FlowEvent, FlowKey, Frontend,
-    FrontendKey, Ipv4, Ipv6, Path, Refusal, Service, ServiceId, ServiceName, ServingKey, Settings,
-    limits,
+    Address, Backend, BackendKey, Bystander, ClusterIpOwner, Counters, Device, Flow, FlowEvent,
+    FlowKey, Frontend, FrontendKey, Ipv4, Ipv6, Path, RangeKey, Refusal, Service, ServiceId,
+    ServiceName, Serving, ServingKey, Settings, limits,
 };
 
 use crate::{
@@ -22,12 +26,39 @@ use crate::{
 /// A hash map that takes memory for an entry only when it is made.
 type Sparse<K, V, const N: usize> = HashMap<K, V, N, { BPF_F_NO_PREALLOC as usize }>;
 
+/// aya's own trie wraps its key in a packed struct; this one has the key that the agent writes.
+#[repr(C)]
+struct RangeTrie {
+    r#type: *const [i32; BPF_MAP_TYPE_LPM_TRIE as usize],
+    key: *const RangeKey,
+    value: *const bool,
+    max_entries: *const [i32; limits::RANGES],
+    map_flags: *const [i32; BPF_F_NO_PREALLOC as usize],
+}
+
+// SAFETY: the pointers only carry types into the BTF, and are never followed.
+unsafe impl Sync for RangeTrie {}
+
+impl RangeTrie {
+    const fn new() -> Self {
+        Self {
+            r#type: null(),
+            key: null(),
+            value: null(),
+            max_entries: null(),
+            map_flags: null(),
+        }
+    }
+}
+
 #[btf_map]
 pub static services: Sparse<ServiceId, Service, { limits::SERVICE_PORTS }> = HashMap::new();
 #[btf_map]
 static service_names: Sparse<ServiceId, ServiceName, { limits::SERVICE_PORTS }> = HashMap::new();
 #[btf_map]
 pub static devices: Sparse<u32, Device, { limits::DEVICES }> = HashMap::new();
+#[btf_map]
+static ranges: RangeTrie = RangeTrie::new();
 #[btf_map]
 static counters: PerCpuArray<Counters, 1> = PerCpuArray::new();
 
@@ -55,7 +86,8 @@ macro_rules! family_maps {
 family_maps! {
     frontends, frontends_v4, frontends_v6: Sparse<FrontendKey<A>, Frontend, { limits::FRONTENDS }>;
     backends, backends_v4, backends_v6: Sparse<BackendKey, Backend<A>, { limits::BACKENDS }>;
-    serving, serving_v4, serving_v6: Sparse<ServingKey<A>, bool, { limits::SERVING }>;
+    serving, serving_v4, serving_v6: Sparse<ServingKey<A>, Serving, { limits::SERVING }>;
+    cluster_ips, cluster_ips_v4, cluster_ips_v6: Sparse<A, ClusterIpOwner, { limits::CLUSTER_IPS }>;
     addresses, addresses_v4, addresses_v6: Sparse<A, bool, { limits::NODE_ADDRESSES }>;
     settings, settings_v4, settings_v6: Array<Settings<A>, 1>;
     flows, flows_v4, flows_v6: Sparse<FlowKey<A>, Flow<A>, { limits::FLOWS * limits::KEYS_PER_FLOW }>;

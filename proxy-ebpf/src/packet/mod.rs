@@ -97,6 +97,7 @@ fn checksum_offset(protocol: Protocol) -> u16 {
     match protocol {
         Protocol::Tcp => 16,
         Protocol::Udp => 6,
+        Protocol::Sctp => 8,
     }
 }
 
@@ -105,6 +106,7 @@ fn header_length(protocol: Protocol) -> u16 {
     match protocol {
         Protocol::Tcp => 20,
         Protocol::Udp => 8,
+        Protocol::Sctp => 12,
     }
 }
 

@@ -27,7 +27,7 @@ use tracing::{info, warn};
 use self::{metrics::Metrics, services::Services};
 use crate::{
     cli::Options,
-    dataplane::{self, CounterMap, Expiry, Pins, Programs, ServiceMaps, Switches},
+    dataplane::{CounterMap, Expiry, Pins, Programs, ServiceMaps, Switches},
     model::Cluster,
     node::{self, Node},
     source,
@@ -75,7 +75,6 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
         tokio::spawn(programs.forward_logs()?);
     }
     let programs = Arc::new(Mutex::new(programs));
-    dataplane::write_settings(&pins, &options.cluster_cidr.0, node::source_ports()?)?;
 
     let metrics = Arc::new(Metrics::new(CounterMap::open(&pins)?));
     let (serving, is_serving) = watch::channel(false);
@@ -87,8 +86,13 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
 
     let (failures, mut failed) = mpsc::unbounded_channel();
     let (attached, is_attached) = oneshot::channel();
-    let (node_addresses, primary) = watch::channel(Vec::new());
-    let node = Node::start(pins.clone(), programs.clone(), options.accelerate, primary);
+    let (node_handle, inbox) = node::channels();
+    let config = node::NodeConfig {
+        accelerate: options.accelerate,
+        pods: node::PodDetection::ClusterCidr(options.cluster_cidr.0.clone()),
+        ..Default::default()
+    };
+    let node = Node::start(pins.clone(), programs.clone(), config, inbox);
     spawn("devices", &failures, async move {
         let node = node.await?;
         _ = attached.send(());
@@ -112,7 +116,7 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
         pins,
         metrics,
         serving,
-        node_addresses,
+        node: node_handle,
     };
     spawn("writer", &failures, async move {
         // A request must not be translated before every device can restore its reply.

@@ -1,6 +1,6 @@
 //! The loop from events to map writes.
 
-use std::{collections::BTreeSet, mem, net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{mpsc, watch},
@@ -25,7 +25,7 @@ pub struct Services {
     pub pins: Arc<Pins>,
     pub metrics: Arc<Metrics>,
     pub serving: watch::Sender<bool>,
-    pub node_addresses: watch::Sender<Vec<IpAddr>>,
+    pub node: crate::node::NodeHandle,
 }
 
 impl Services {
@@ -50,9 +50,12 @@ impl Services {
                 () = sleep_until(retry.map_or_else(Instant::now, |(at, _)| at)), if retry.is_some() => {}
             }
             batch.drain(..).for_each(|event| self.cluster.apply(event));
-            if *self.node_addresses.borrow() != self.cluster.node_addresses() {
-                self.node_addresses
-                    .send_replace(self.cluster.node_addresses().to_vec());
+            let object = Some(crate::node::NodeObject {
+                addresses: self.cluster.node_addresses().to_vec(),
+                pod_cidrs: Vec::new(),
+            });
+            if *self.node.object.borrow() != object {
+                self.node.object.send_replace(object);
             }
             if !self.cluster.is_complete() {
                 continue;

@@ -26,7 +26,7 @@ pub struct ServiceMaps {
 struct FamilyMaps<A: Copy> {
     frontends: Table<FrontendKey<A>, Frontend>,
     backends: Table<BackendKey, Backend<A>>,
-    serving: Table<ServingKey<A>, bool>,
+    serving: Table<ServingKey<A>, proxy_common::Serving>,
 }
 
 impl ServiceMaps {
@@ -90,9 +90,10 @@ impl<A: Address + TryFromBytes> FamilyMaps<A> {
                 self.backends
                     .put(key, Backend::new(address, port, backend.local))
             }
-            Entry::Serving(id, backend) => self
-                .serving
-                .put(ServingKey::new(id, endpoint(backend)?), true),
+            Entry::Serving(id, backend) => self.serving.put(
+                ServingKey::new(id, endpoint(backend)?),
+                proxy_common::Serving::default(),
+            ),
             Entry::Name(..) | Entry::Service(..) => unreachable!("these maps serve both families"),
         }
     }

@@ -1,5 +1,7 @@
 //! Following the node's devices and addresses, and keeping the programs attached to them.
 
+mod channels;
+mod config;
 mod layout;
 mod netlink;
 mod topology;
@@ -8,7 +10,6 @@ mod xdp_features;
 use std::{
     collections::BTreeSet,
     fs,
-    net::IpAddr,
     ops::RangeInclusive,
     sync::{Arc, Mutex},
     time::Duration,
@@ -16,9 +17,13 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use proxy_common::PortPool;
-use tokio::sync::watch;
+
 use tracing::{debug, info, warn};
 
+pub use self::{
+    channels::{Destination, DestinationChange, NodeHandle, NodeInbox, NodeObject, channels},
+    config::{NodeConfig, NodePortAddresses, PodDetection},
+};
 use self::{layout::Layout, netlink::Netlink};
 use crate::dataplane::{Hook, Link, NodeMaps, Pins, Programs};
 
@@ -53,8 +58,7 @@ pub struct Node {
     accelerate: bool,
     netlink: Netlink,
     maps: NodeMaps,
-    /// The Node object's primary addresses.
-    primary: watch::Receiver<Vec<IpAddr>>,
+    inbox: NodeInbox,
     /// Links that run this build's programs.
     attached: BTreeSet<Link>,
     /// Uplinks that were named in the log for going without XDP. Trying again would reset their queues.
@@ -66,16 +70,22 @@ impl Node {
     pub async fn start(
         pins: Arc<Pins>,
         programs: Arc<Mutex<Programs>>,
-        accelerate: bool,
-        primary: watch::Receiver<Vec<IpAddr>>,
+        config: NodeConfig,
+        inbox: NodeInbox,
     ) -> anyhow::Result<Self> {
+        let ranges = if let PodDetection::ClusterCidr(ranges) = &config.pods {
+            &ranges[..]
+        } else {
+            &[]
+        };
+        crate::dataplane::write_settings(&pins, ranges, source_ports()?)?;
         let mut node = Self {
             maps: NodeMaps::open(&pins)?,
             netlink: Netlink::connect().await?,
             pins,
             programs,
-            accelerate,
-            primary,
+            accelerate: config.accelerate,
+            inbox,
             attached: BTreeSet::new(),
             without_xdp: BTreeSet::new(),
         };
@@ -89,7 +99,7 @@ impl Node {
         loop {
             tokio::select! {
                 changed = self.netlink.changed() => changed?,
-                Ok(()) = self.primary.changed() => {}
+                Ok(()) = self.inbox.object.changed() => {}
                 () = tokio::time::sleep(wait) => self.netlink.mark_stale(),
             }
             self.netlink.catch_up().await?;
@@ -107,7 +117,13 @@ impl Node {
     fn reconcile(&mut self) -> anyhow::Result<()> {
         let mut layout = Layout::of(
             self.netlink.topology(),
-            &self.primary.borrow_and_update(),
+            &self
+                .inbox
+                .object
+                .borrow_and_update()
+                .clone()
+                .unwrap_or_default()
+                .addresses,
             self.accelerate,
         );
         self.without_xdp.retain(|&device| {

@@ -51,7 +51,7 @@ fn plan_port(
         frontends,
         backends: endpoints.for_new_flows(),
         serving: match port.protocol {
-            Protocol::Tcp => Vec::new(),
+            Protocol::Tcp | Protocol::Sctp => Vec::new(),
             Protocol::Udp => endpoints.for_open_flows(),
         },
     }

@@ -89,10 +89,9 @@ impl<S: Store> Writer<S> {
             .unwrap_or(0);
         found.backends.sort_by_key(|(key, _)| key.slot);
         for entry @ (key, backend) in &found.backends {
-            if found
-                .current
-                .is_some_and(|list| list.generation == key.generation && key.slot < list.backends)
-            {
+            if found.current.is_some_and(|list| {
+                list.generation == key.generation && key.slot < list.cluster_backends
+            }) {
                 port.backends.push(*backend);
             } else {
                 self.garbage.extend([backend_key(entry)]);

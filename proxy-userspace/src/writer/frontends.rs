@@ -79,10 +79,7 @@ impl Frontends {
         let slot = self.slots.entry(address).or_default();
         slot.claims.sort();
         if let Some((winner, losers)) = slot.claims.split_first() {
-            let frontend = Frontend {
-                service: winner.id,
-                kind: winner.kind,
-            };
+            let frontend = Frontend::new(winner.id, winner.kind, false);
             if slot.written != Some(frontend) {
                 store.put(&Entry::Frontend(address, frontend))?;
                 slot.written = Some(frontend);

@@ -78,7 +78,7 @@ impl Port {
         }
         let is_whole = self
             .current
-            .is_some_and(|current| current.backends as usize == self.backends.len());
+            .is_some_and(|current| current.cluster_backends as usize == self.backends.len());
         if !is_whole || self.backends != plan.backends {
             let switched = self.switch_list(store, garbage, &plan.backends);
             // At once, so that the next Service has the room. What is left shows at the pass's end.
@@ -108,7 +108,7 @@ impl Port {
         self.last_generation = self.last_generation.wrapping_add(1);
         let mut list = Service {
             generation: self.last_generation,
-            backends: 0,
+            ..Service::default()
         };
         let written = backends
             .iter()
@@ -116,11 +116,11 @@ impl Port {
                 let key = BackendKey {
                     service: self.id,
                     generation: list.generation,
-                    slot: list.backends,
+                    slot: list.cluster_backends,
                 };
                 store
                     .put(&Entry::Backend(key, backend))
-                    .inspect(|()| list.backends += 1)
+                    .inspect(|()| list.cluster_backends += 1)
             })
             .and_then(|()| store.put(&Entry::Service(self.id, list)));
         let unused = if written.is_ok() {
@@ -137,7 +137,8 @@ impl Port {
         list.into_iter().flat_map(
             move |Service {
                       generation,
-                      backends,
+                      cluster_backends: backends,
+                      ..
                   }| {
                 (0..backends).map(move |slot| {
                     Key::Backend(

@@ -65,7 +65,7 @@ impl Model {
                 unreachable!()
             };
             assert!(self.entries.contains_key(&Key::Name(id)));
-            let backends = (0..list.backends).map(|slot| {
+            let backends = (0..list.cluster_backends).map(|slot| {
                 let key = Key::Backend(
                     BackendKey {
                         service: id,

@@ -115,13 +115,14 @@ impl Rig {
 
         let pins = Arc::new(Pins::claim(dataplane::PIN_ROOT.as_ref())?);
         let programs = Arc::new(Mutex::new(Programs::load(&pins, switches)?));
-        dataplane::write_settings(
-            &pins,
-            &[network(family, [10, 244, 0, 0], 16).parse()?],
-            node::source_ports()?,
-        )?;
-        let (_, primary) = tokio::sync::watch::channel(Vec::new());
-        let start = Node::start(pins.clone(), programs.clone(), switches.accelerate, primary);
+        let config = node::NodeConfig {
+            accelerate: switches.accelerate,
+            pods: node::PodDetection::ClusterCidr(vec![
+                network(family, [10, 244, 0, 0], 16).parse()?,
+            ]),
+            ..Default::default()
+        };
+        let start = Node::start(pins.clone(), programs.clone(), config, node::channels().1);
         tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?
