@@ -47,6 +47,7 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
         signal(SignalKind::interrupt())?,
     );
     let node_name = options.node_name()?;
+    let config = options.node_config()?;
     info!(
         version = env!("CARGO_PKG_VERSION"),
         node = node_name,
@@ -87,11 +88,6 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
     let (failures, mut failed) = mpsc::unbounded_channel();
     let (attached, is_attached) = oneshot::channel();
     let (node_handle, inbox) = node::channels();
-    let config = node::NodeConfig {
-        accelerate: options.accelerate,
-        pods: node::PodDetection::ClusterCidr(options.cluster_cidr.0.clone()),
-        ..Default::default()
-    };
     let node = Node::start(pins.clone(), programs.clone(), config, inbox);
     spawn("devices", &failures, async move {
         let node = node.await?;
