@@ -1,9 +1,8 @@
 //! The counters show which path packets took, with and without `--accelerate`.
 
 use anyhow::{Result, ensure};
+use shunt_lab::cases::{Client, Clients, Dial, check_all, expect_backend, pod_server};
 use shunt_lab::{Agent, Exposure, Lab, Network, Proxy, Server, Service, Source};
-
-use crate::cases::{Client, Clients, Dial, check_all, expect_backend, pod_server};
 
 const EXCHANGES: u64 = 50;
 

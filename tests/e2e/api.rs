@@ -1,9 +1,8 @@
 //! The agent as a client of the API server.
 
 use anyhow::{Result, ensure};
+use shunt_lab::cases::{Clients, pod_server};
 use shunt_lab::{Agent, Lab, Network, Proxy, Source, eventually};
-
-use crate::cases::{Clients, pod_server};
 
 #[test]
 fn in_a_pod_the_agent_finds_the_api_server_and_only_reads_what_it_may() -> Result<()> {

@@ -4,9 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use shunt_lab::cases::{Client, Clients, Dial, pod_server};
 use shunt_lab::{Agent, Exposure, Family, Host, Lab, Network, Proxy, Source, eventually, maps};
-
-use crate::cases::{Client, Clients, Dial, pod_server};
 
 #[test]
 fn bpftool_shows_field_names_addresses_and_ports() -> Result<()> {

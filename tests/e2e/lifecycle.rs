@@ -2,9 +2,8 @@
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
+use shunt_lab::cases::{Clients, Dial, check_all, expect_backend, pod_server};
 use shunt_lab::{Exposure, Host, Lab, Network, Protocol, Proxy, Source, eventually, maps, paths};
-
-use crate::cases::{Clients, Dial, check_all, expect_backend, pod_server};
 
 #[test]
 fn traffic_outlives_the_agent_and_a_new_one_adopts_it() -> Result<()> {

@@ -4,7 +4,6 @@
 
 mod acceleration;
 mod api;
-mod cases;
 mod inspection;
 mod lifecycle;
 mod manifests;

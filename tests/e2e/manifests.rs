@@ -1,9 +1,8 @@
 //! `--manifests`: Services from files instead of an API server.
 
 use anyhow::{Result, ensure};
+use shunt_lab::cases::{Clients, Dial, check_all, pod_server};
 use shunt_lab::{Agent, Exposure, Family, Lab, Network, Protocol, Proxy, Source, ask, eventually};
-
-use crate::cases::{Clients, Dial, check_all, pod_server};
 
 #[test]
 fn a_file_from_kubectl_is_served_and_reloaded_and_may_break() -> Result<()> {

@@ -3,11 +3,10 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
+use shunt_lab::cases::{Client, Clients, Dial, bulk_payload, check_all};
 use shunt_lab::{
     Agent, Dual, Exposure, Host, Lab, Network, Protocol, Proxy, Server, Service, Source,
 };
-
-use crate::cases::{Client, Clients, Dial, bulk_payload, check_all};
 
 #[test]
 fn routed() -> Result<()> {

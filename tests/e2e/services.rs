@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
+use shunt_lab::cases::{Clients, Dial, bulk_payload, check_all, expect_backend, pod_server};
 use shunt_lab::{
     Agent, Exposure, Lab, Network, Protocol, Proxy, Server, Service, Slice, Source, ask,
 };
-
-use crate::cases::{Clients, Dial, bulk_payload, check_all, expect_backend, pod_server};
 
 #[test]
 fn routed() -> Result<()> {

@@ -6,9 +6,8 @@ use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Result, bail, ensure};
-use shunt_lab::{
-    Exposure, Family, Flow, Host, Lab, Protocol, Server, Service, eventually, is_refusal,
-};
+
+use crate::{Exposure, Family, Flow, Host, Lab, Protocol, Server, Service, eventually, is_refusal};
 
 /// Enough that the timeouts of failing cases overlap.
 const WORKERS: usize = 8;
