@@ -83,6 +83,18 @@ fn a_broken_file_is_refused_with_name_line_and_cause() {
             "clusterIP: 10.96.0.10",
             "clusterIPs: [10.96.0.10, 10.96.0.11]",
         ),
+        ("  ports:", "  externalTrafficPolicy: local\n  ports:"),
+        ("  ports:", "  internalTrafficPolicy: Node\n  ports:"),
+        ("  ports:", "  sessionAffinity: ClientIp\n  ports:"),
+        (
+            "  ports:",
+            "  sessionAffinity: ClientIP\n  sessionAffinityConfig: {clientIP: {timeoutSeconds: 0}}\n  ports:",
+        ),
+        (
+            "---\n",
+            "status: {loadBalancer: {ingress: [{ip: 192.0.2.1, ipMode: vip}]}}\n---\n",
+        ),
+        ("name: web\n", &format!("name: {}\n", "w".repeat(64))),
         ("clusterIP", "clusterIp"),
         ("ready", "redy"),
         ("endpoints", "endpoint"),

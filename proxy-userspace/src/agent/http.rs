@@ -1,6 +1,10 @@
 //! The health and metrics ports.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use axum::{
     Json, Router,
@@ -11,11 +15,11 @@ use serde_json::json;
 use tokio::{net::TcpListener, sync::watch};
 use tracing::warn;
 
-use super::Metrics;
+use super::{Health, Metrics};
 
-pub async fn serve_health(address: SocketAddr, is_serving: watch::Receiver<bool>) {
-    let health = async move || {
-        let healthy = *is_serving.borrow();
+pub async fn serve_health(address: SocketAddr, health: watch::Receiver<Health>) {
+    let answer = async move || {
+        let healthy = health.borrow().is_good(Instant::now());
         let status = if healthy {
             StatusCode::OK
         } else {
@@ -27,7 +31,7 @@ pub async fn serve_health(address: SocketAddr, is_serving: watch::Receiver<bool>
             Json(json!({ "healthy": healthy })),
         )
     };
-    serve(address, Router::new().route("/healthz", get(health))).await;
+    serve(address, Router::new().route("/healthz", get(answer))).await;
 }
 
 pub async fn serve_metrics(address: SocketAddr, metrics: Arc<Metrics>) {

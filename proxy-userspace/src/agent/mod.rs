@@ -3,8 +3,11 @@
 //! The source and HTTP share the main thread. Map writes, attaching and expiry each block in the
 //! kernel at times, so each has its own thread, and none delays another.
 
+mod health;
+mod health_checks;
 mod http;
 mod metrics;
+mod prerequisites;
 mod services;
 
 use std::{
@@ -24,7 +27,10 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use self::{metrics::Metrics, services::Services};
+use self::{
+    health::Health, health_checks::HealthChecks, metrics::Metrics, prerequisites::Prerequisites,
+    services::Services,
+};
 use crate::{
     cli::Options,
     dataplane::{CounterMap, Expiry, Pins, Programs, ServiceMaps, Switches},
@@ -35,6 +41,8 @@ use crate::{
 };
 
 const SWEEP_EVERY: Duration = Duration::from_mins(1);
+/// Further notices are only logged.
+const WAITING_NOTICES: usize = 256;
 
 /// Runs until a signal or a fatal error. The data path goes on serving after either.
 pub fn run(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
@@ -57,11 +65,19 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
 
     // First what a mistake on the command line can break, while nothing has been touched.
     let (event_sender, events) = mpsc::channel(1024);
+    let (notices, unpublished) = mpsc::channel(WAITING_NOTICES);
+    let mode = options.proxy_mode;
     let source = match &options.manifests {
         Some(path) => source::manifests::start(path, &node_name, event_sender)?.boxed(),
-        None => source::api::start(options.kubeconfig.as_deref(), &node_name, event_sender)
-            .await?
-            .boxed(),
+        None => source::api::start(
+            options.kubeconfig.as_deref(),
+            &node_name,
+            mode,
+            event_sender,
+            unpublished,
+        )
+        .await?
+        .boxed(),
     };
 
     let pins = Arc::new(Pins::claim(pin_root)?);
@@ -78,8 +94,11 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
     let programs = Arc::new(Mutex::new(programs));
 
     let metrics = Arc::new(Metrics::new(CounterMap::open(&pins)?));
-    let (serving, is_serving) = watch::channel(false);
-    tokio::spawn(http::serve_health(options.healthz_bind_address, is_serving));
+    let health = watch::Sender::new(Health::Starting);
+    tokio::spawn(http::serve_health(
+        options.healthz_bind_address,
+        health.subscribe(),
+    ));
     tokio::spawn(http::serve_metrics(
         options.metrics_bind_address,
         metrics.clone(),
@@ -88,6 +107,15 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
     let (failures, mut failed) = mpsc::unbounded_channel();
     let (attached, is_attached) = oneshot::channel();
     let (node_handle, inbox) = node::channels();
+    let (health_checks, written_checks) = mpsc::unbounded_channel();
+    let servers = HealthChecks::new(
+        node_handle.node_port_addresses.clone(),
+        health.subscribe(),
+        notices.clone(),
+    );
+    tokio::spawn(servers.follow(written_checks));
+
+    let prerequisites = Prerequisites::new(&config);
     let node = Node::start(pins.clone(), programs.clone(), config, inbox);
     spawn("devices", &failures, async move {
         let node = node.await?;
@@ -107,21 +135,17 @@ async fn serve(options: &Options, pin_root: &Path) -> anyhow::Result<()> {
 
     let writer = Writer::adopt(ServiceMaps::open(&pins)?)?;
     let services = Services {
-        cluster: Cluster::new(&node_name),
+        cluster: Cluster::new(&node_name, mode),
+        prerequisites,
         writer,
         pins,
         metrics,
-        serving,
+        health,
+        health_checks,
+        notices,
         node: node_handle,
     };
-    spawn("writer", &failures, async move {
-        // A request must not be translated before every device can restore its reply.
-        if is_attached.await.is_err() {
-            // The thread that failed gives the reason.
-            return std::future::pending().await;
-        }
-        services.follow(events).await
-    })?;
+    spawn("writer", &failures, services.follow(events, is_attached))?;
 
     tokio::select! {
         Some(error) = failed.recv() => return Err(error),

@@ -7,9 +7,11 @@ use std::{net::SocketAddr, ops::RangeInclusive, path::PathBuf};
 use anyhow::{Context, bail, ensure};
 use clap::{Arg, ArgAction, Parser};
 
-pub use self::values::ProxyMode;
 use self::values::{AddressFilter, DetectLocalMode, Ranges};
-use crate::node::{NodeConfig, NodePortAddresses, PodDetection};
+use crate::{
+    model::ProxyMode,
+    node::{NodeConfig, NodePortAddresses, PodDetection},
+};
 
 /// Serves Kubernetes Services on this node with tc and XDP programs, in place of kube-proxy.
 #[derive(Debug, Parser)]

@@ -9,15 +9,6 @@ use anyhow::{Context, bail, ensure};
 use clap::ValueEnum;
 use ipnet::IpNet;
 
-/// The mode of kube-proxy to behave as, where its modes differ.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum ProxyMode {
-    #[value(alias = "")]
-    Iptables,
-    Ipvs,
-    Nftables,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "verbatim")]
 pub(super) enum DetectLocalMode {

@@ -1,24 +1,25 @@
 //! The Service maps in the kernel, as the writer's [`Store`].
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Context;
 use proxy_common::{
-    Address, Backend, BackendKey, Endpoint, Frontend, FrontendKey, Ipv4, Ipv6, Label, Service,
-    ServiceId, ServiceName, ServingKey,
+    Address, Backend, BackendKey, ClusterIpOwner, Endpoint, Frontend, FrontendKey, Ipv4, Ipv6,
+    Label, RangeSet, Service, ServiceId, ServiceName, Serving, ServingKey,
 };
 use zerocopy::TryFromBytes;
 
-use super::{Pins, Table, family_map};
+use super::{Pins, RangeTrie, Table, family_map};
 use crate::{
     model::ObjectName,
     plan::{self, IpFamily, PortKey},
-    writer::{Entry, FrontendAddress, Key, Store},
+    writer::{Entry, FrontendAddress, Key, RangeOwner, Store},
 };
 
 pub struct ServiceMaps {
     names: Table<ServiceId, ServiceName>,
     services: Table<ServiceId, Service>,
+    ranges: RangeTrie,
     v4: FamilyMaps<Ipv4>,
     v6: FamilyMaps<Ipv6>,
 }
@@ -26,7 +27,8 @@ pub struct ServiceMaps {
 struct FamilyMaps<A: Copy> {
     frontends: Table<FrontendKey<A>, Frontend>,
     backends: Table<BackendKey, Backend<A>>,
-    serving: Table<ServingKey<A>, proxy_common::Serving>,
+    serving: Table<ServingKey<A>, Serving>,
+    cluster_ips: Table<A, ClusterIpOwner>,
 }
 
 impl ServiceMaps {
@@ -34,6 +36,7 @@ impl ServiceMaps {
         Ok(Self {
             names: Table::open(pins, "service_names")?,
             services: Table::open(pins, "services")?,
+            ranges: RangeTrie::open(pins)?,
             v4: FamilyMaps::open(pins)?,
             v6: FamilyMaps::open(pins)?,
         })
@@ -45,6 +48,10 @@ impl Store for ServiceMaps {
         match (entry, entry.key().family()) {
             (Entry::Name(id, service, port), _) => self.names.put(*id, encode_name(service, port)?),
             (Entry::Service(id, service), _) => self.services.put(*id, *service),
+            (Entry::Range(owner, range), _) => {
+                let (set, id) = range_set(*owner);
+                self.ranges.put(set, id, *range)
+            }
             (_, Some(IpFamily::V6)) => self.v6.put(entry),
             _ => self.v4.put(entry),
         }
@@ -54,6 +61,10 @@ impl Store for ServiceMaps {
         match (key, key.family()) {
             (Key::Name(id), _) => self.names.delete(id),
             (Key::Service(id), _) => self.services.delete(id),
+            (Key::Range(owner, range), _) => {
+                let (set, id) = range_set(owner);
+                self.ranges.delete(set, id, range)
+            }
             (_, Some(IpFamily::V6)) => self.v6.delete(key),
             _ => self.v4.delete(key),
         }
@@ -65,6 +76,15 @@ impl Store for ServiceMaps {
             .visit(|id, name| entries.push(decode_name(id, &name)))?;
         self.services
             .visit(|id, service| entries.push(Entry::Service(id, service)))?;
+        for (set, id, range) in self.ranges.entries()? {
+            let owner = match set {
+                RangeSet::LoadBalancerClients => RangeOwner::LoadBalancer(id),
+                RangeSet::ServiceCidrs => RangeOwner::ServiceCidrs,
+                // These are written with the node's other settings.
+                RangeSet::NodePortClients => continue,
+            };
+            entries.push(Entry::Range(owner, range));
+        }
         self.v4.read_into(&mut entries)?;
         self.v6.read_into(&mut entries)?;
         Ok(entries)
@@ -77,6 +97,7 @@ impl<A: Address + TryFromBytes> FamilyMaps<A> {
             frontends: Table::open(pins, &family_map::<A>("frontends"))?,
             backends: Table::open(pins, &family_map::<A>("backends"))?,
             serving: Table::open(pins, &family_map::<A>("serving"))?,
+            cluster_ips: Table::open(pins, &family_map::<A>("cluster_ips"))?,
         })
     }
 
@@ -90,11 +111,13 @@ impl<A: Address + TryFromBytes> FamilyMaps<A> {
                 self.backends
                     .put(key, Backend::new(address, port, backend.local))
             }
-            Entry::Serving(id, backend) => self.serving.put(
-                ServingKey::new(id, endpoint(backend)?),
-                proxy_common::Serving::default(),
-            ),
-            Entry::Name(..) | Entry::Service(..) => unreachable!("these maps serve both families"),
+            Entry::Serving(id, backend, serving) => self
+                .serving
+                .put(ServingKey::new(id, endpoint(backend)?), serving),
+            Entry::ClusterIp(ip, owner) => self.cluster_ips.put(address(ip)?, owner),
+            Entry::Name(..) | Entry::Service(..) | Entry::Range(..) => {
+                unreachable!("these maps serve both families")
+            }
         }
     }
 
@@ -105,7 +128,10 @@ impl<A: Address + TryFromBytes> FamilyMaps<A> {
             Key::Serving(id, backend) => {
                 self.serving.delete(ServingKey::new(id, endpoint(backend)?))
             }
-            Key::Name(_) | Key::Service(_) => unreachable!("these maps serve both families"),
+            Key::ClusterIp(ip) => self.cluster_ips.delete(address(ip)?),
+            Key::Name(_) | Key::Service(_) | Key::Range(..) => {
+                unreachable!("these maps serve both families")
+            }
         }
     }
 
@@ -118,35 +144,37 @@ impl<A: Address + TryFromBytes> FamilyMaps<A> {
             };
             entries.push(Entry::Frontend(address, frontend));
         })?;
-        self.backends.visit(
-            |key,
-             Backend {
-                 address,
-                 port,
-                 local,
-                 ..
-             }| {
-                entries.push(Entry::Backend(
-                    key,
-                    plan::Backend {
-                        address: socket(address, port),
-                        local,
-                    },
-                ));
-            },
-        )?;
-        self.serving.visit(|key, _| {
-            entries.push(Entry::Serving(key.service, socket(key.address, key.port)))
-        })
+        self.backends.visit(|key, backend| {
+            let backend = plan::Backend {
+                address: socket(backend.address, backend.port),
+                local: backend.local,
+            };
+            entries.push(Entry::Backend(key, backend));
+        })?;
+        self.serving.visit(|key, serving| {
+            let backend = socket(key.address, key.port);
+            entries.push(Entry::Serving(key.service, backend, serving));
+        })?;
+        self.cluster_ips
+            .visit(|address, owner| entries.push(Entry::ClusterIp(address.to_ip(), owner)))
     }
 }
 
-fn endpoint<A: Address>(address: SocketAddr) -> anyhow::Result<Endpoint<A>> {
-    let ip =
-        A::from_ip(address.ip()).with_context(|| format!("{address} is of the other IP family"))?;
+fn range_set(owner: RangeOwner) -> (RangeSet, ServiceId) {
+    match owner {
+        RangeOwner::LoadBalancer(id) => (RangeSet::LoadBalancerClients, id),
+        RangeOwner::ServiceCidrs => (RangeSet::ServiceCidrs, ServiceId::NONE),
+    }
+}
+
+fn address<A: Address>(ip: IpAddr) -> anyhow::Result<A> {
+    A::from_ip(ip).with_context(|| format!("{ip} is of the other IP family"))
+}
+
+fn endpoint<A: Address>(socket: SocketAddr) -> anyhow::Result<Endpoint<A>> {
     Ok(Endpoint {
-        address: ip,
-        port: address.port(),
+        address: address(socket.ip())?,
+        port: socket.port(),
     })
 }
 

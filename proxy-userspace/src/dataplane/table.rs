@@ -72,7 +72,7 @@ impl<K: Copy + TryFromBytes + 'static, V: Copy + TryFromBytes + 'static> Table<K
     }
 }
 
-fn errno(error: &MapError) -> Option<Errno> {
+pub(super) fn errno(error: &MapError) -> Option<Errno> {
     let MapError::SyscallError(error) = error else {
         return None;
     };

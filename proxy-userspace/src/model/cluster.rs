@@ -3,30 +3,38 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     mem,
-    net::IpAddr,
 };
 
-use super::{EndpointSlice, Event, Node, ObjectName, Service};
+use ipnet::IpNet;
+
+use super::{EndpointSlice, Event, Node, ObjectName, ProxyMode, Service};
 
 /// The sum of all [`Event`]s so far. Applying one costs in proportion to its size.
 #[derive(Debug)]
 pub struct Cluster {
     node_name: Box<str>,
+    mode: ProxyMode,
     node: Node,
+    node_known: bool,
     services: HashMap<ObjectName, Service>,
     slices: HashMap<ObjectName, EndpointSlice>,
     /// Slice names by Service name, whether or not that Service exists. No set is empty.
     slices_by_service: HashMap<ObjectName, BTreeSet<ObjectName>>,
     services_listed: bool,
     slices_listed: bool,
+    /// `None` until they have been listed.
+    service_cidrs: Option<HashMap<ObjectName, Vec<IpNet>>>,
     changed: BTreeSet<ObjectName>,
 }
 
 impl Cluster {
-    pub fn new(node_name: &str) -> Self {
+    pub fn new(node_name: &str, mode: ProxyMode) -> Self {
         Self {
             node_name: node_name.into(),
+            mode,
             node: Node::default(),
+            node_known: false,
+            service_cidrs: None,
             services: HashMap::new(),
             slices: HashMap::new(),
             slices_by_service: HashMap::new(),
@@ -44,20 +52,39 @@ impl Cluster {
             Event::SliceUpserted(slice) => self.upsert_slice(slice),
             Event::SliceDeleted(name) => self.delete_slice(&name),
             Event::SlicesListed(slices) => self.replace_slices(slices),
-            // No plan depends on the Node's addresses, so no Service is marked.
-            Event::Node(node) => self.node = node.unwrap_or_default(),
+            Event::ServiceCidrUpserted(new) => {
+                if let Some(all) = &mut self.service_cidrs {
+                    all.insert(new.name, new.ranges);
+                }
+            }
+            Event::ServiceCidrDeleted(name) => {
+                if let Some(all) = &mut self.service_cidrs {
+                    all.remove(&name);
+                }
+            }
+            Event::ServiceCidrsListed(all) => {
+                let all = all.into_iter().map(|each| (each.name, each.ranges));
+                self.service_cidrs = Some(all.collect());
+            }
+            Event::Node(node) => self.replace_node(node.unwrap_or_default()),
             Event::Snapshot(snapshot) => {
                 self.replace_services(snapshot.services);
                 self.replace_slices(snapshot.slices);
+                self.apply(Event::ServiceCidrsListed(snapshot.service_cidrs));
                 self.apply(Event::Node(snapshot.node));
             }
         }
     }
 
-    /// Whether Services and slices have both been listed whole. Until then, an object that is
-    /// missing here may well exist.
-    pub fn is_complete(&self) -> bool {
-        self.services_listed && self.slices_listed
+    /// The kinds that plans need, and that the source has not listed yet. An object of such a kind
+    /// that is missing here may well exist.
+    pub fn unlisted(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let kinds = [
+            ("Services", self.services_listed),
+            ("EndpointSlices", self.slices_listed),
+            ("the Node", self.node_known),
+        ];
+        (kinds.into_iter()).filter_map(|(kind, is_listed)| (!is_listed).then_some(kind))
     }
 
     /// The Services whose plan may have changed since the last call, deleted ones included.
@@ -70,9 +97,33 @@ impl Cluster {
         &self.node_name
     }
 
-    /// The Node's primary address per family. Empty while the Node is unknown.
-    pub fn node_addresses(&self) -> &[IpAddr] {
-        &self.node.addresses
+    pub fn mode(&self) -> ProxyMode {
+        self.mode
+    }
+
+    /// Empty where there is no Node.
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    /// Whether the source has said if there is a Node.
+    pub fn is_node_known(&self) -> bool {
+        self.node_known
+    }
+
+    /// Where an address that no Service has is dropped. `None` while that is not known.
+    pub fn guarded_ranges(&self) -> Option<BTreeSet<IpNet>> {
+        if !self.mode.guards_service_cidrs() {
+            return Some(BTreeSet::new());
+        }
+        Some(
+            self.service_cidrs
+                .as_ref()?
+                .values()
+                .flatten()
+                .copied()
+                .collect(),
+        )
     }
 
     pub fn service(&self, name: &ObjectName) -> Option<&Service> {
@@ -82,6 +133,31 @@ impl Cluster {
     pub fn slices_of(&self, service: &ObjectName) -> impl Iterator<Item = &EndpointSlice> {
         let names = self.slices_by_service.get(service).into_iter().flatten();
         names.map(|name| &self.slices[name])
+    }
+
+    /// A Node's zone and addresses change too seldom for an index of what depends on them.
+    fn replace_node(&mut self, node: Node) {
+        if node.addresses != self.node.addresses {
+            let restricted = self.services.values().filter(|service| {
+                service.external.source_ranges.is_some()
+                    && !service.external.load_balancer_ips.is_empty()
+            });
+            self.changed
+                .extend(restricted.map(|service| service.name.clone()));
+        }
+        if node.zone != self.node.zone {
+            let hinted = self.slices.values().filter(|slice| {
+                self.services.contains_key(&slice.service)
+                    && slice
+                        .endpoints
+                        .iter()
+                        .any(|endpoint| !endpoint.for_zones.is_empty())
+            });
+            self.changed
+                .extend(hinted.map(|slice| slice.service.clone()));
+        }
+        self.node = node;
+        self.node_known = true;
     }
 
     fn upsert_service(&mut self, service: Service) {

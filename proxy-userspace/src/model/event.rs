@@ -1,12 +1,12 @@
 //! What a source tells the model.
 
-use super::{EndpointSlice, Node, ObjectName, Service};
+use super::{EndpointSlice, Node, ObjectName, Service, ServiceCidr};
 
 /// One step from one consistent view of the cluster to the next.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     ServiceUpserted(Service),
-    /// The Service is gone, or is no longer one that shunt serves.
+    /// The Service is gone, or no longer has an address.
     ServiceDeleted(ObjectName),
     /// Every Service there is. Any other is gone.
     ServicesListed(Vec<Service>),
@@ -15,6 +15,10 @@ pub enum Event {
     SliceDeleted(ObjectName),
     /// Every slice there is. Any other is gone.
     SlicesListed(Vec<EndpointSlice>),
+    ServiceCidrUpserted(ServiceCidr),
+    ServiceCidrDeleted(ObjectName),
+    /// Every ServiceCIDR there is. None, where the source does not offer them.
+    ServiceCidrsListed(Vec<ServiceCidr>),
     /// This node's Node, or `None` where there is no such object.
     Node(Option<Node>),
     /// All kinds at once, so that no plan pairs new Services with old slices.
@@ -26,5 +30,6 @@ pub enum Event {
 pub struct Snapshot {
     pub services: Vec<Service>,
     pub slices: Vec<EndpointSlice>,
+    pub service_cidrs: Vec<ServiceCidr>,
     pub node: Option<Node>,
 }

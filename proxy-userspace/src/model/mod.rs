@@ -2,10 +2,16 @@
 
 mod cluster;
 mod event;
+mod mode;
 mod name;
+mod notice;
 mod objects;
 
 pub use cluster::Cluster;
 pub use event::{Event, Snapshot};
+pub use mode::ProxyMode;
 pub use name::ObjectName;
-pub use objects::{Endpoint, EndpointSlice, Node, Service, ServicePort, SlicePort};
+pub use notice::{Notice, Reason};
+pub use objects::{
+    Endpoint, EndpointSlice, External, Node, Service, ServiceCidr, ServicePort, SlicePort,
+};

@@ -1,22 +1,43 @@
-//! The compact forms of Service, EndpointSlice and Node, with every default filled in.
+//! The compact forms of the Kubernetes objects, with every default filled in.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, num::NonZeroU32, sync::Arc};
 
-use proxy_common::Protocol;
+use ipnet::IpNet;
+use proxy_common::{ClusterIpOwner, Protocol};
 
 use super::ObjectName;
 
-/// A Service that shunt serves. Headless and ExternalName Services, and those of another proxy,
-/// never get this far.
+/// A Service with an address. Headless and ExternalName Services never get this far.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Service {
     pub name: ObjectName,
+    pub uid: Option<Arc<str>>,
     /// Creation time in Unix seconds.
     pub created: i64,
+    /// Of another proxy's Service, only the ClusterIPs are kept.
+    pub owner: ClusterIpOwner,
     /// At most one per family.
     pub cluster_ips: Vec<IpAddr>,
     /// Each pair of name and protocol once.
     pub ports: Vec<ServicePort>,
+    /// `internalTrafficPolicy: Local`.
+    pub internal_local: bool,
+    /// The timeout of ClientIP affinity.
+    pub affinity_seconds: Option<NonZeroU32>,
+    pub external: External,
+}
+
+/// How a Service faces the outside, NodePorts apart. Addresses are of either family.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct External {
+    pub ips: Vec<IpAddr>,
+    /// Those that arrive at the node as a packet's destination.
+    pub load_balancer_ips: Vec<IpAddr>,
+    /// The usable ones. `None` where the Service lists none at all.
+    pub source_ranges: Option<Vec<IpNet>>,
+    /// `externalTrafficPolicy: Local`.
+    pub local: bool,
+    pub health_check_port: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +79,15 @@ pub struct Endpoint {
     pub ready: bool,
     pub serving: bool,
     pub terminating: bool,
+    /// The zones whose clients the endpoint is hinted for.
+    pub for_zones: Box<[Box<str>]>,
+    pub for_nodes: Box<[Box<str>]>,
+}
+
+impl Endpoint {
+    pub fn is_on(&self, node_name: &str) -> bool {
+        self.node_name.as_deref() == Some(node_name)
+    }
 }
 
 /// The Node that shunt runs on.
@@ -65,4 +95,13 @@ pub struct Endpoint {
 pub struct Node {
     /// The primary address, then the first of the other family.
     pub addresses: Vec<IpAddr>,
+    pub pod_cidrs: Vec<IpNet>,
+    pub zone: Option<Box<str>>,
+}
+
+/// Ranges that ClusterIPs are allocated from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServiceCidr {
+    pub name: ObjectName,
+    pub ranges: Vec<IpNet>,
 }

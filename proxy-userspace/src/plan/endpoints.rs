@@ -27,7 +27,7 @@ impl<'a> PortEndpoints<'a> {
                 for endpoint in slice.endpoints.iter().filter(in_family) {
                     let backend = Backend {
                         address: SocketAddr::new(endpoint.address, target.port),
-                        local: endpoint.node_name.as_deref() == Some(node_name),
+                        local: endpoint.is_on(node_name),
                     };
                     candidates.push(Candidate { backend, endpoint });
                 }
@@ -35,38 +35,67 @@ impl<'a> PortEndpoints<'a> {
         }
         // A new pod can take the address of one that is still terminating; the new one counts.
         // The later keys only make the choice independent of the order of slices.
-        candidates.sort_unstable_by_key(|Candidate { backend, endpoint }| {
+        candidates.sort_unstable_by_key(|&Candidate { backend, endpoint }| {
             (
                 backend.address,
                 endpoint.terminating,
                 !endpoint.ready,
                 !endpoint.serving,
                 !backend.local,
+                &endpoint.for_nodes,
+                &endpoint.for_zones,
             )
         });
         candidates.dedup_by_key(|candidate| candidate.backend.address);
         Self(candidates)
     }
 
-    /// The ready endpoints or, failing those, the ones that still serve while they terminate.
-    pub(super) fn for_new_flows(&self) -> Vec<Backend> {
-        let ready: Vec<_> = self.matching(|endpoint| endpoint.ready).collect();
-        if !ready.is_empty() {
-            return ready;
-        }
-        self.matching(|endpoint| endpoint.serving && endpoint.terminating)
-            .collect()
+    /// The ready endpoints, narrowed by hints or, failing those, the ones that serve as they terminate.
+    pub(super) fn cluster_set(&self, node_name: &str, zone: Option<&str>) -> Vec<Backend> {
+        let by_node = self.hinted(node_name, |endpoint| &endpoint.for_nodes);
+        by_node
+            .or_else(|| self.hinted(zone?, |endpoint| &endpoint.for_zones))
+            .unwrap_or_else(|| self.usable(|_| true))
+    }
+
+    /// Local terminating endpoints serve even while other nodes have ready ones. Hints play no part.
+    pub(super) fn local_set(&self) -> Vec<Backend> {
+        self.usable(|backend| backend.local)
     }
 
     /// Ready endpoints count even if they claim not to serve, as under
     /// `publishNotReadyAddresses`: a flow must be able to stay where it was just sent.
-    pub(super) fn for_open_flows(&self) -> Vec<SocketAddr> {
+    pub(super) fn for_open_flows(&self) -> impl Iterator<Item = Backend> {
         self.matching(|endpoint| endpoint.ready || endpoint.serving)
-            .map(|backend| backend.address)
+    }
+
+    /// `None` unless every ready endpoint has hints, and some name `place`.
+    fn hinted(&self, place: &str, hints: fn(&Endpoint) -> &[Box<str>]) -> Option<Vec<Backend>> {
+        let mut unhinted = self.matching(|endpoint| endpoint.ready && hints(endpoint).is_empty());
+        if unhinted.next().is_some() {
+            return None;
+        }
+        let names_place = |endpoint: &Endpoint| hints(endpoint).iter().any(|hint| **hint == *place);
+        let hinted: Vec<_> = self
+            .matching(|endpoint| endpoint.ready && names_place(endpoint))
+            .collect();
+        (!hinted.is_empty()).then_some(hinted)
+    }
+
+    fn usable(&self, wanted: fn(&Backend) -> bool) -> Vec<Backend> {
+        let ready: Vec<_> = self
+            .matching(|endpoint| endpoint.ready)
+            .filter(wanted)
+            .collect();
+        if !ready.is_empty() {
+            return ready;
+        }
+        self.matching(|endpoint| endpoint.serving && endpoint.terminating)
+            .filter(wanted)
             .collect()
     }
 
-    fn matching(&self, wanted: fn(&Endpoint) -> bool) -> impl Iterator<Item = Backend> {
+    fn matching(&self, wanted: impl Fn(&Endpoint) -> bool) -> impl Iterator<Item = Backend> {
         self.0
             .iter()
             .filter(move |candidate| wanted(candidate.endpoint))

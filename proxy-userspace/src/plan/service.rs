@@ -1,10 +1,14 @@
 //! The plan of one Service: a [`PortPlan`] for each of its ports in each of its families.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{collections::HashSet, net::IpAddr};
 
 use proxy_common::Protocol;
 
-use super::{Frontend, IpFamily, PortKey, PortPlan, ServicePlan, endpoints::PortEndpoints};
+use super::{
+    Frontend, HealthCheck, IpFamily, Policy, PortKey, PortPlan, ServicePlan,
+    endpoints::PortEndpoints,
+    frontends::{frontends, load_balancer_clients},
+};
 use crate::model::{Cluster, EndpointSlice, ObjectName, Service, ServicePort};
 
 /// What the data path should do for the Service `name`: nothing, if there is no such Service.
@@ -12,47 +16,82 @@ pub fn plan_service(cluster: &Cluster, name: &ObjectName) -> ServicePlan {
     let Some(service) = cluster.service(name) else {
         return ServicePlan::default();
     };
-    let slices: Vec<_> = cluster.slices_of(name).collect();
-    plan(service, &slices, cluster.node_name())
-}
-
-fn plan(service: &Service, slices: &[&EndpointSlice], node_name: &str) -> ServicePlan {
+    let planner = Planner {
+        cluster,
+        service,
+        slices: cluster.slices_of(name).collect(),
+    };
     let mut ports = Vec::new();
     for port in &service.ports {
         for &cluster_ip in &service.cluster_ips {
-            ports.push(plan_port(port, cluster_ip, slices, node_name));
+            ports.push(planner.port(port, cluster_ip));
         }
     }
     ports.sort_unstable_by(|left, right| left.key.cmp(&right.key));
     ServicePlan {
         created: service.created,
+        cluster_ips: (service.cluster_ips.iter())
+            .map(|&address| (address, service.owner))
+            .collect(),
         ports,
+        health_check: planner.health_check(),
     }
 }
 
-fn plan_port(
-    port: &ServicePort,
-    cluster_ip: IpAddr,
-    slices: &[&EndpointSlice],
-    node_name: &str,
-) -> PortPlan {
-    let family = IpFamily::of(cluster_ip);
-    let endpoints = PortEndpoints::gather(port, family, slices, node_name);
+struct Planner<'a> {
+    cluster: &'a Cluster,
+    service: &'a Service,
+    slices: Vec<&'a EndpointSlice>,
+}
 
-    let mut frontends = vec![Frontend::ClusterIp(SocketAddr::new(cluster_ip, port.port))];
-    frontends.extend(port.node_port.map(Frontend::NodePort));
+impl Planner<'_> {
+    fn port(&self, port: &ServicePort, cluster_ip: IpAddr) -> PortPlan {
+        let (node_name, node) = (self.cluster.node_name(), self.cluster.node());
+        let external = &self.service.external;
+        let family = IpFamily::of(cluster_ip);
+        let endpoints = PortEndpoints::gather(port, family, &self.slices, node_name);
 
-    PortPlan {
-        key: PortKey {
+        let mut plan = PortPlan::new(PortKey {
             name: port.name.clone(),
             protocol: port.protocol,
             family,
-        },
-        frontends,
-        backends: endpoints.for_new_flows(),
-        serving: match port.protocol {
-            Protocol::Tcp | Protocol::Sctp => Vec::new(),
-            Protocol::Udp => endpoints.for_open_flows(),
-        },
+        });
+        plan.frontends = frontends(port, cluster_ip, external, self.cluster.mode());
+        if (plan.frontends.iter()).any(|frontend| matches!(frontend, Frontend::LoadBalancer(_))) {
+            plan.load_balancer_clients = load_balancer_clients(external, family, &node.addresses);
+        }
+        plan.policy = Policy {
+            internal_local: self.service.internal_local,
+            external_local: external.local,
+            affinity_seconds: self.service.affinity_seconds,
+        };
+        plan.backends = endpoints.cluster_set(node_name, node.zone.as_deref());
+        if plan.policy.internal_local || plan.policy.external_local {
+            plan.local_backends = endpoints.local_set();
+        }
+        if port.protocol == Protocol::Udp {
+            plan.list_serving(endpoints.for_open_flows());
+        } else if plan.policy.affinity_seconds.is_some() {
+            plan.list_serving([]);
+        }
+        plan
+    }
+
+    /// Terminating endpoints do not count, so that the load balancer moves on while they serve.
+    fn health_check(&self) -> Option<HealthCheck> {
+        let port = self.service.external.health_check_port?;
+        let ready_here: HashSet<_> = (self.slices.iter())
+            .filter(|slice| !slice.ports.is_empty())
+            .flat_map(|slice| &slice.endpoints)
+            .filter(|endpoint| endpoint.ready && endpoint.is_on(self.cluster.node_name()))
+            .map(|endpoint| endpoint.address)
+            .collect();
+        let families = self.service.cluster_ips.iter().copied().map(IpFamily::of);
+        Some(HealthCheck {
+            port,
+            local_endpoints: families
+                .map(|family| (family, family.among(&ready_here).count()))
+                .collect(),
+        })
     }
 }

@@ -1,19 +1,32 @@
 //! What the data path should do for one Service.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
+    num::NonZeroU32,
     sync::Arc,
 };
 
-use proxy_common::Protocol;
+use ipnet::IpNet;
+use proxy_common::{ClusterIpOwner, Protocol, Serving};
 
-/// A Service that is gone or skipped has the default plan, without ports.
+/// A Service that is gone or has no address has the default plan.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ServicePlan {
     /// Creation time in Unix seconds. Of two Services that claim one frontend, the older wins.
     pub created: i64,
+    pub cluster_ips: Vec<(IpAddr, ClusterIpOwner)>,
     /// Sorted by key, each key once.
     pub ports: Vec<PortPlan>,
+    pub health_check: Option<HealthCheck>,
+}
+
+/// What a load balancer is told on the Service's `healthCheckNodePort`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    pub port: u16,
+    /// For each family of the Service, the number of ready addresses on this node.
+    pub local_endpoints: BTreeMap<IpFamily, usize>,
 }
 
 /// One port of a Service in one IP family. All its addresses are of that family.
@@ -21,11 +34,52 @@ pub struct ServicePlan {
 pub struct PortPlan {
     pub key: PortKey,
     pub frontends: Vec<Frontend>,
-    /// What new flows choose from. Sorted, each address once.
+    /// Who may use the [`Frontend::LoadBalancer`]s. `None` for everyone.
+    pub load_balancer_clients: Option<BTreeSet<IpNet>>,
+    pub policy: Policy,
+    /// The cluster set. Sorted, each address once.
     pub backends: Vec<Backend>,
-    /// Where open UDP flows may stay: `backends`, and every other endpoint that still serves.
-    /// Sorted, each address once. Empty for TCP, whose connections always stay.
-    pub serving: Vec<SocketAddr>,
+    /// The local set, likewise. Empty unless a policy is Local.
+    pub local_backends: Vec<Backend>,
+    /// Where open UDP flows, and clients with affinity, may stay. Empty for other ports.
+    pub serving: BTreeMap<SocketAddr, Serving>,
+}
+
+impl PortPlan {
+    /// Without frontends or backends.
+    pub fn new(key: PortKey) -> Self {
+        Self {
+            key,
+            frontends: Vec::new(),
+            load_balancer_clients: None,
+            policy: Policy::default(),
+            backends: Vec::new(),
+            local_backends: Vec::new(),
+            serving: BTreeMap::new(),
+        }
+    }
+
+    /// Fills `serving` with both sets, and with `others` that only keep the flows that they have.
+    pub fn list_serving(&mut self, others: impl IntoIterator<Item = Backend>) {
+        let in_sets = self.backends.iter().chain(&self.local_backends).copied();
+        let entry = |backend: Backend| {
+            let serving = Serving {
+                in_cluster_set: self.backends.binary_search(&backend).is_ok(),
+                in_local_set: self.local_backends.binary_search(&backend).is_ok(),
+                local: backend.local,
+            };
+            (backend.address, serving)
+        };
+        self.serving = in_sets.chain(others).map(entry).collect();
+    }
+}
+
+/// How a new flow chooses among the backends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    pub internal_local: bool,
+    pub external_local: bool,
+    pub affinity_seconds: Option<NonZeroU32>,
 }
 
 /// Tells the ports of one Service apart.
@@ -50,6 +104,14 @@ impl IpFamily {
             IpAddr::V6(_) => Self::V6,
         }
     }
+
+    /// Those of `addresses` that are of this family.
+    pub fn among<'a>(
+        self,
+        addresses: impl IntoIterator<Item = &'a IpAddr>,
+    ) -> impl Iterator<Item = IpAddr> {
+        (addresses.into_iter().copied()).filter(move |&address| Self::of(address) == self)
+    }
 }
 
 /// What a client dials.
@@ -58,6 +120,8 @@ pub enum Frontend {
     ClusterIp(SocketAddr),
     /// This port on every address of the node.
     NodePort(u16),
+    ExternalIp(SocketAddr),
+    LoadBalancer(SocketAddr),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

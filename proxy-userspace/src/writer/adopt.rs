@@ -5,9 +5,12 @@ use std::{
     net::SocketAddr,
 };
 
-use proxy_common::{BackendKey, Service, ServiceId};
+use proxy_common::{BackendKey, Service, ServiceId, Serving};
 
-use super::{Entry, Frontends, Garbage, Key, Port, Size, Store, Writer};
+use super::{
+    ClusterIps, Entry, Frontends, Garbage, Key, Port, RangeOwner, Ranges, Report, Size, Store,
+    Writer, port::list_length,
+};
 use crate::{
     model::ObjectName,
     plan::{Backend, PortKey},
@@ -19,18 +22,20 @@ struct Found {
     name: Option<(ObjectName, PortKey)>,
     current: Option<Service>,
     backends: Vec<(BackendKey, Backend)>,
-    serving: Vec<SocketAddr>,
+    serving: BTreeMap<SocketAddr, Serving>,
 }
 
 impl<S: Store> Writer<S> {
     /// Reads the maps, and changes nothing in them.
     pub fn adopt(store: S) -> anyhow::Result<Self> {
         let mut frontends = Frontends::default();
+        let (mut cluster_ips, mut ranges) = (ClusterIps::default(), Ranges::default());
+        let mut report = Report::default();
         let mut by_id = BTreeMap::<ServiceId, Found>::new();
         for entry in store.entries()? {
             match entry {
                 Entry::Name(id, service, port) => {
-                    by_id.entry(id).or_default().name = Some((service, port))
+                    by_id.entry(id).or_default().name = Some((service, port));
                 }
                 Entry::Service(id, service) => by_id.entry(id).or_default().current = Some(service),
                 Entry::Backend(key, backend) => by_id
@@ -38,14 +43,33 @@ impl<S: Store> Writer<S> {
                     .or_default()
                     .backends
                     .push((key, backend)),
-                Entry::Serving(id, backend) => by_id.entry(id).or_default().serving.push(backend),
-                Entry::Frontend(address, frontend) => frontends.adopt(address, frontend),
+                Entry::Serving(id, backend, serving) => {
+                    by_id
+                        .entry(id)
+                        .or_default()
+                        .serving
+                        .insert(backend, serving);
+                }
+                Entry::Frontend(address, frontend) => {
+                    frontends.adopt(address, frontend, &mut report)
+                }
+                Entry::ClusterIp(address, owner) => cluster_ips.adopt(address, owner, &mut report),
+                Entry::Range(owner, range) => {
+                    if let RangeOwner::LoadBalancer(id) = owner {
+                        // Its id must not be given out again, even if nothing else is left of it.
+                        by_id.entry(id).or_default();
+                    }
+                    ranges.adopt(owner, range);
+                }
             }
         }
         let mut writer = Self {
             store,
             services: HashMap::new(),
             frontends,
+            cluster_ips,
+            ranges,
+            report,
             retiring: Vec::new(),
             garbage: Garbage::default(),
             last_id: by_id.keys().next_back().copied().unwrap_or(ServiceId::NONE),
@@ -69,7 +93,7 @@ impl<S: Store> Writer<S> {
         let Some((service, key)) = found.name.filter(|name| !is_taken(name)) else {
             let serving = found
                 .serving
-                .into_iter()
+                .into_keys()
                 .map(|backend| Key::Serving(id, backend));
             let keys = serving
                 .chain([Key::Service(id)])
@@ -81,7 +105,7 @@ impl<S: Store> Writer<S> {
 
         let mut port = Port::new(id, key.family);
         port.current = found.current;
-        port.serving.extend(found.serving);
+        port.serving = found.serving;
         let generations = found.backends.iter().map(|(key, _)| key.generation);
         port.last_generation = generations
             .chain(found.current.map(|list| list.generation))
@@ -90,7 +114,7 @@ impl<S: Store> Writer<S> {
         found.backends.sort_by_key(|(key, _)| key.slot);
         for entry @ (key, backend) in &found.backends {
             if found.current.is_some_and(|list| {
-                list.generation == key.generation && key.slot < list.cluster_backends
+                list.generation == key.generation && key.slot < list_length(list)
             }) {
                 port.backends.push(*backend);
             } else {

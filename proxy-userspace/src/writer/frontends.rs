@@ -2,28 +2,38 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    net::IpAddr,
     sync::Arc,
 };
 
 use proxy_common::{Frontend, FrontendKind, ServiceId};
 
-use super::{Entry, FrontendAddress, Key, Store};
-use crate::model::ObjectName;
+use super::{Conflict, Entry, FrontendAddress, Key, Report, Store};
+use crate::{model::ObjectName, node::Destination};
 
-/// The least claim wins: a ClusterIP, then the older Service, then by name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Claim {
-    pub kind: FrontendKind,
+    pub frontend: Frontend,
+    /// Whether all is written that the frontend leads to. Until then, its entry stays as it is.
+    pub is_ready: bool,
     pub created: i64,
     pub service: ObjectName,
     pub port: Arc<str>,
-    pub id: ServiceId,
+}
+
+impl Claim {
+    /// The least wins: a ClusterIP, then the older Service, then by name.
+    fn rank(&self) -> impl Ord {
+        let is_external = self.frontend.kind != FrontendKind::ClusterIp;
+        (is_external, self.created, &self.service, &self.port)
+    }
 }
 
 #[derive(Default)]
 struct Slot {
     written: Option<Frontend>,
     claims: Vec<Claim>,
+    reported: BTreeSet<Conflict>,
 }
 
 #[derive(Default)]
@@ -35,8 +45,9 @@ pub(super) struct Frontends {
 
 impl Frontends {
     /// Notes an entry that is in the map. The next [`Self::write`] removes it unless it is claimed.
-    pub fn adopt(&mut self, address: FrontendAddress, written: Frontend) {
+    pub fn adopt(&mut self, address: FrontendAddress, written: Frontend, report: &mut Report) {
         self.touch(address).written = Some(written);
+        report.note(None, destination(address, Some(written)));
     }
 
     pub fn claim(&mut self, claims: &[(FrontendAddress, Claim)]) {
@@ -56,44 +67,92 @@ impl Frontends {
         self.slots.entry(address).or_default()
     }
 
-    /// Whether a write that failed has left a frontend with a port that gave it up.
-    pub fn still_lead_to(&self, id: ServiceId) -> bool {
-        self.unsettled.iter().any(|address| {
-            self.slots[address]
-                .written
-                .is_some_and(|written| written.service == id)
-        })
+    /// The ports that entries still lead to, because a write has failed.
+    pub fn stale_targets(&self) -> BTreeSet<ServiceId> {
+        let written = self
+            .unsettled
+            .iter()
+            .filter_map(|address| self.slots[address].written);
+        written.map(|frontend| frontend.service).collect()
     }
 
-    /// Writes all that it can, and returns the first failure.
-    pub fn write(&mut self, store: &mut impl Store) -> anyhow::Result<()> {
-        let mut addresses: Vec<_> = self.unsettled.iter().copied().collect();
+    /// The Services that wait for an entry, because a write has failed.
+    pub fn waiting(&self) -> impl Iterator<Item = &ObjectName> {
+        let claims = self
+            .unsettled
+            .iter()
+            .flat_map(|address| &self.slots[address].claims);
+        claims.map(|claim| &claim.service)
+    }
+
+    /// Writes all that it can, and returns the first failure. Removes nothing from an address that
+    /// `must_stay`.
+    pub fn write(
+        &mut self,
+        store: &mut impl Store,
+        report: &mut Report,
+        must_stay: impl Fn(IpAddr) -> bool,
+    ) -> anyhow::Result<()> {
+        let (mut unclaimed, claimed): (Vec<_>, Vec<_>) = (self.unsettled.iter().copied())
+            .partition(|address| self.slots[address].claims.is_empty());
+        unclaimed.retain(|frontend| !must_stay(frontend.address.ip()));
+        let mut result = Ok(());
         // Removals first, since a full map needs the room.
-        addresses.sort_by_key(|address| !self.slots[address].claims.is_empty());
-        addresses.into_iter().fold(Ok(()), |result, address| {
-            result.and(self.settle(store, address))
-        })
+        for address in unclaimed.into_iter().chain(claimed) {
+            result = result.and(self.settle(store, report, address));
+        }
+        result
     }
 
-    fn settle(&mut self, store: &mut impl Store, address: FrontendAddress) -> anyhow::Result<()> {
+    fn settle(
+        &mut self,
+        store: &mut impl Store,
+        report: &mut Report,
+        address: FrontendAddress,
+    ) -> anyhow::Result<()> {
         let slot = self.slots.entry(address).or_default();
-        slot.claims.sort();
+        slot.claims
+            .sort_by(|left, right| left.rank().cmp(&right.rank()));
+        let winner = slot.claims.first();
+        if winner.is_some_and(|winner| !winner.is_ready) {
+            return Ok(());
+        }
+        let wanted = winner.map(|winner| winner.frontend);
+        if wanted != slot.written {
+            match wanted {
+                Some(frontend) => store.put(&Entry::Frontend(address, frontend))?,
+                None => store.delete(Key::Frontend(address))?,
+            }
+            report.note(
+                destination(address, slot.written),
+                destination(address, wanted),
+            );
+            slot.written = wanted;
+        }
+
         if let Some((winner, losers)) = slot.claims.split_first() {
-            let frontend = Frontend::new(winner.id, winner.kind, false);
-            if slot.written != Some(frontend) {
-                store.put(&Entry::Frontend(address, frontend))?;
-                slot.written = Some(frontend);
-            }
-            for loser in losers {
-                tracing::warn!(frontend = %address, served = %winner.service, unserved = %loser.service, "two Services claim one frontend");
-            }
+            let conflict = |loser: &Claim| Conflict {
+                frontend: address,
+                winner: winner.service.clone(),
+                loser: loser.service.clone(),
+            };
+            let conflicts: BTreeSet<_> = losers.iter().map(conflict).collect();
+            report
+                .conflicts
+                .extend(conflicts.difference(&slot.reported).cloned());
+            slot.reported = conflicts;
         } else {
-            if slot.written.is_some() {
-                store.delete(Key::Frontend(address))?;
-            }
             self.slots.remove(&address);
         }
         self.unsettled.remove(&address);
         Ok(())
     }
+}
+
+fn destination(address: FrontendAddress, entry: Option<Frontend>) -> Option<Destination> {
+    matches!(
+        entry?.kind,
+        FrontendKind::ExternalIp | FrontendKind::LoadBalancer
+    )
+    .then_some(Destination::External(address.address, address.protocol))
 }

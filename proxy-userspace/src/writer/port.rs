@@ -1,14 +1,11 @@
 //! One Service port in the maps.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    net::SocketAddr,
-};
+use std::{collections::BTreeMap, net::SocketAddr, num::NonZeroU32, ops::Range};
 
-use proxy_common::{BackendKey, Service, ServiceId};
+use proxy_common::{BackendKey, Frontend, FrontendKind, Service, ServiceId, Serving};
 
 use super::{
-    Entry, FrontendAddress, Key, Store,
+    Entry, FrontendAddress, Garbage, Key, Store,
     frontends::{Claim, Frontends},
 };
 use crate::{
@@ -19,31 +16,21 @@ use crate::{
 pub(super) struct Port {
     pub id: ServiceId,
     pub family: IpFamily,
-    /// The list that packets see, if one has been written.
+    /// What packets see, if it has been written.
     pub current: Option<Service>,
+    /// Its list: the cluster set, then the local set.
     pub backends: Vec<Backend>,
     /// The highest that any entry may still carry.
     pub last_generation: u32,
-    pub serving: BTreeSet<SocketAddr>,
+    pub serving: BTreeMap<SocketAddr, Serving>,
     claimed: Vec<(FrontendAddress, Claim)>,
 }
 
-/// Entries that nothing leads to any more, to be deleted in order.
-#[derive(Default)]
-pub(super) struct Garbage(VecDeque<Key>);
-
-impl Garbage {
-    pub fn extend(&mut self, keys: impl IntoIterator<Item = Key>) {
-        self.0.extend(keys);
-    }
-
-    pub fn collect(&mut self, store: &mut impl Store) -> anyhow::Result<()> {
-        while let Some(&key) = self.0.front() {
-            store.delete(key)?;
-            self.0.pop_front();
-        }
-        Ok(())
-    }
+/// How many slots the list of `service` has.
+pub(super) fn list_length(service: Service) -> u32 {
+    service
+        .cluster_backends
+        .saturating_add(service.local_backends)
 }
 
 impl Port {
@@ -54,7 +41,7 @@ impl Port {
             current: None,
             backends: Vec::new(),
             last_generation: 0,
-            serving: BTreeSet::new(),
+            serving: BTreeMap::new(),
             claimed: Vec::new(),
         }
     }
@@ -63,95 +50,123 @@ impl Port {
         self.backends.len()
     }
 
-    /// Whichever list a packet chooses from, its backends are in the serving set.
+    /// Whichever list a packet chooses from, its backends are listed as serving in their sets.
     pub fn update(
         &mut self,
         store: &mut impl Store,
         garbage: &mut Garbage,
         plan: &PortPlan,
     ) -> anyhow::Result<()> {
-        for &backend in &plan.serving {
-            if !self.serving.contains(&backend) {
-                store.put(&Entry::Serving(self.id, backend))?;
-                self.serving.insert(backend);
-            }
+        for (&backend, &new) in &plan.serving {
+            let old = self.serving.get(&backend).copied().unwrap_or_default();
+            let both = Serving {
+                in_cluster_set: old.in_cluster_set || new.in_cluster_set,
+                in_local_set: old.in_local_set || new.in_local_set,
+                local: new.local,
+            };
+            self.set_serving(store, backend, both)?;
         }
-        let is_whole = self
-            .current
-            .is_some_and(|current| current.cluster_backends as usize == self.backends.len());
-        if !is_whole || self.backends != plan.backends {
-            let switched = self.switch_list(store, garbage, &plan.backends);
-            // At once, so that the next Service has the room. What is left shows at the pass's end.
-            _ = garbage.collect(store);
-            switched?;
-        }
-        let gone: Vec<_> = self
-            .serving
-            .iter()
-            .filter(|backend| plan.serving.binary_search(backend).is_err())
-            .copied()
-            .collect();
-        for backend in gone {
-            store.delete(Key::Serving(self.id, backend))?;
-            self.serving.remove(&backend);
+        let updated =
+            (self.switch(store, garbage, plan)).and_then(|()| self.narrow_serving(store, plan));
+        // At once, so that the next Service has the room. What is left shows at the pass's end.
+        _ = garbage.collect(store);
+        updated
+    }
+
+    fn set_serving(
+        &mut self,
+        store: &mut impl Store,
+        backend: SocketAddr,
+        serving: Serving,
+    ) -> anyhow::Result<()> {
+        if self.serving.get(&backend) != Some(&serving) {
+            store.put(&Entry::Serving(self.id, backend, serving))?;
+            self.serving.insert(backend, serving);
         }
         Ok(())
     }
 
-    /// Writes the new list beside the old, and switches in one write.
-    fn switch_list(
+    fn narrow_serving(&mut self, store: &mut impl Store, plan: &PortPlan) -> anyhow::Result<()> {
+        for backend in self.serving.keys().copied().collect::<Vec<_>>() {
+            if let Some(&serving) = plan.serving.get(&backend) {
+                self.set_serving(store, backend, serving)?;
+            } else {
+                store.delete(Key::Serving(self.id, backend))?;
+                self.serving.remove(&backend);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the new backends where no packet looks, and switches to them in one write.
+    fn switch(
         &mut self,
         store: &mut impl Store,
         garbage: &mut Garbage,
-        backends: &[Backend],
+        plan: &PortPlan,
     ) -> anyhow::Result<()> {
-        self.last_generation = self.last_generation.wrapping_add(1);
-        let mut list = Service {
-            generation: self.last_generation,
-            ..Service::default()
+        let backends = [&plan.backends[..], &plan.local_backends].concat();
+        let kept = self
+            .current
+            .filter(|&current| self.can_keep_list(current, plan, garbage));
+        if kept.is_none() {
+            self.last_generation = self.last_generation.wrapping_add(1);
+        }
+        let new = Service {
+            generation: kept.map_or(self.last_generation, |kept| kept.generation),
+            cluster_backends: plan.backends.len().try_into()?,
+            local_backends: plan.local_backends.len().try_into()?,
+            affinity_seconds: plan.policy.affinity_seconds.map_or(0, NonZeroU32::get),
+            internal_local: plan.policy.internal_local,
+            external_local: plan.policy.external_local,
+            padding: 0,
         };
-        let written = backends
+        if self.current == Some(new) {
+            return Ok(());
+        }
+
+        let shared = kept.map_or(0, list_length).min(list_length(new));
+        let mut end = shared;
+        let written = backends[shared as usize..]
             .iter()
             .try_for_each(|&backend| {
-                let key = BackendKey {
-                    service: self.id,
-                    generation: list.generation,
-                    slot: list.cluster_backends,
-                };
-                store
-                    .put(&Entry::Backend(key, backend))
-                    .inspect(|()| list.cluster_backends += 1)
+                let entry = Entry::Backend(self.backend_key(new, end), backend);
+                store.put(&entry).inspect(|()| end += 1)
             })
-            .and_then(|()| store.put(&Entry::Service(self.id, list)));
-        let unused = if written.is_ok() {
-            self.backends = backends.to_vec();
-            self.current.replace(list)
-        } else {
-            Some(list)
-        };
-        garbage.extend(self.list_keys(unused));
-        written
+            .and_then(|()| store.put(&Entry::Service(self.id, new)));
+        if written.is_err() {
+            garbage.extend(self.slots(new, shared..end));
+            return written;
+        }
+        self.backends = backends;
+        if let Some(old) = self.current.replace(new) {
+            garbage.extend(self.slots(old, shared..list_length(old)));
+        }
+        Ok(())
     }
 
-    fn list_keys(&self, list: Option<Service>) -> impl Iterator<Item = Key> {
-        list.into_iter().flat_map(
-            move |Service {
-                      generation,
-                      cluster_backends: backends,
-                      ..
-                  }| {
-                (0..backends).map(move |slot| {
-                    Key::Backend(
-                        BackendKey {
-                            service: self.id,
-                            generation,
-                            slot,
-                        },
-                        self.family,
-                    )
-                })
-            },
-        )
+    /// A list stays if its sets do, and also if a change of policy only adds or removes its local set.
+    fn can_keep_list(&self, current: Service, plan: &PortPlan, garbage: &Garbage) -> bool {
+        if list_length(current) as usize != self.backends.len() {
+            return false;
+        }
+        let (cluster, local) = self.backends.split_at(current.cluster_backends as usize);
+        // The slots after the list may be among the garbage.
+        let can_grow = local.is_empty() && garbage.is_empty();
+        cluster == plan.backends
+            && (local == plan.local_backends || plan.local_backends.is_empty() || can_grow)
+    }
+
+    fn backend_key(&self, list: Service, slot: u32) -> BackendKey {
+        BackendKey {
+            service: self.id,
+            generation: list.generation,
+            slot,
+        }
+    }
+
+    fn slots(&self, list: Service, slots: Range<u32>) -> impl Iterator<Item = Key> {
+        slots.map(move |slot| Key::Backend(self.backend_key(list, slot), self.family))
     }
 
     /// Asks for the plan's frontends, once there is a list for them to lead to.
@@ -161,25 +176,23 @@ impl Port {
         service: &ObjectName,
         created: i64,
         plan: &PortPlan,
+        has_ranges: bool,
     ) {
-        let claims = plan
-            .frontends
-            .iter()
-            .filter(|_| self.current.is_some())
-            .map(|&frontend| {
-                let (address, kind) = FrontendAddress::of(frontend, &plan.key);
-                (
-                    address,
-                    Claim {
-                        kind,
-                        created,
-                        service: service.clone(),
-                        port: plan.key.name.clone(),
-                        id: self.id,
-                    },
-                )
-            });
-        let claims: Vec<_> = claims.collect();
+        let claim = |&frontend| {
+            let (address, kind) = FrontendAddress::of(frontend, &plan.key);
+            let restricted =
+                kind == FrontendKind::LoadBalancer && plan.load_balancer_clients.is_some();
+            let claim = Claim {
+                frontend: Frontend::new(self.id, kind, restricted),
+                is_ready: has_ranges || !restricted,
+                created,
+                service: service.clone(),
+                port: plan.key.name.clone(),
+            };
+            (address, claim)
+        };
+        let wanted = plan.frontends.iter().filter(|_| self.current.is_some());
+        let claims: Vec<_> = wanted.map(claim).collect();
         if claims != self.claimed {
             frontends.withdraw(&self.claimed);
             frontends.claim(&claims);
@@ -193,11 +206,12 @@ impl Port {
         frontends.withdraw(&self.claimed);
         let serving = self
             .serving
-            .iter()
+            .keys()
             .map(|&backend| Key::Serving(self.id, backend));
+        let list = self.current.unwrap_or_default();
         let keys = serving
             .chain([Key::Service(self.id)])
-            .chain(self.list_keys(self.current))
+            .chain(self.slots(list, 0..list_length(list)))
             .chain([Key::Name(self.id)]);
         (self.id, keys.collect())
     }

@@ -5,7 +5,10 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-use proxy_common::{BackendKey, Frontend, FrontendKind, Protocol, Service, ServiceId};
+use ipnet::IpNet;
+use proxy_common::{
+    BackendKey, ClusterIpOwner, Frontend, FrontendKind, Protocol, Service, ServiceId, Serving,
+};
 
 use crate::{
     model::ObjectName,
@@ -24,8 +27,10 @@ pub enum Entry {
     Name(ServiceId, ObjectName, PortKey),
     Service(ServiceId, Service),
     Backend(BackendKey, plan::Backend),
-    Serving(ServiceId, SocketAddr),
+    Serving(ServiceId, SocketAddr, Serving),
     Frontend(FrontendAddress, Frontend),
+    ClusterIp(IpAddr, ClusterIpOwner),
+    Range(RangeOwner, IpNet),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +40,16 @@ pub enum Key {
     Backend(BackendKey, IpFamily),
     Serving(ServiceId, SocketAddr),
     Frontend(FrontendAddress),
+    ClusterIp(IpAddr),
+    Range(RangeOwner, IpNet),
+}
+
+/// One of the writer's sets of address ranges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum RangeOwner {
+    /// The clients of a port's restricted frontends.
+    LoadBalancer(ServiceId),
+    ServiceCidrs,
 }
 
 impl Entry {
@@ -43,8 +58,10 @@ impl Entry {
             Self::Name(id, ..) => Key::Name(id),
             Self::Service(id, _) => Key::Service(id),
             Self::Backend(key, backend) => Key::Backend(key, IpFamily::of(backend.address.ip())),
-            Self::Serving(id, backend) => Key::Serving(id, backend),
+            Self::Serving(id, backend, _) => Key::Serving(id, backend),
             Self::Frontend(address, _) => Key::Frontend(address),
+            Self::ClusterIp(address, _) => Key::ClusterIp(address),
+            Self::Range(owner, range) => Key::Range(owner, range),
         }
     }
 }
@@ -53,7 +70,8 @@ impl Key {
     /// `None` for the maps that serve both families.
     pub fn family(self) -> Option<IpFamily> {
         match self {
-            Self::Name(_) | Self::Service(_) => None,
+            Self::Name(_) | Self::Service(_) | Self::Range(..) => None,
+            Self::ClusterIp(address) => Some(IpFamily::of(address)),
             Self::Backend(_, family) => Some(family),
             Self::Serving(_, address) | Self::Frontend(FrontendAddress { address, .. }) => {
                 Some(IpFamily::of(address.ip()))
@@ -78,6 +96,8 @@ impl FrontendAddress {
         let (address, kind) = match frontend {
             plan::Frontend::ClusterIp(address) => (address, FrontendKind::ClusterIp),
             plan::Frontend::NodePort(number) => ((any, number).into(), FrontendKind::NodePort),
+            plan::Frontend::ExternalIp(address) => (address, FrontendKind::ExternalIp),
+            plan::Frontend::LoadBalancer(address) => (address, FrontendKind::LoadBalancer),
         };
         (
             Self {

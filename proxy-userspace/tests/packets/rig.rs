@@ -167,25 +167,24 @@ impl Rig {
             })
             .collect();
         backends.sort();
-        let ports = [Protocol::Tcp, Protocol::Udp].map(|protocol| PortPlan {
-            key: PortKey {
+        let ports = [Protocol::Tcp, Protocol::Udp].map(|protocol| {
+            let mut port = PortPlan::new(PortKey {
                 name: "".into(),
                 protocol,
                 family: self.family,
-            },
-            frontends: frontends.to_vec(),
-            backends: backends.clone(),
-            serving: backends
-                .iter()
-                .map(|backend| backend.address)
-                .filter(|_| protocol == Protocol::Udp)
-                .collect(),
+            });
+            port.frontends = frontends.to_vec();
+            port.backends.clone_from(&backends);
+            if protocol == Protocol::Udp {
+                port.list_serving([]);
+            }
+            port
         });
         self.apply(
             name,
             ServicePlan {
-                created: 0,
                 ports: ports.into(),
+                ..ServicePlan::default()
             },
         );
     }

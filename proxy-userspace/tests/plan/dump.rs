@@ -2,21 +2,27 @@
 
 use std::fmt::{self, Write};
 
+use proxy_common::ClusterIpOwner;
 use shunt::{
     model::{Cluster, Event},
-    plan::{Frontend, PortKey, PortPlan, plan_service},
+    plan::{Frontend, PortKey, PortPlan, ServicePlan, plan_service},
     source::manifests::Manifests,
 };
 
-pub fn dump(manifests: Manifests, node_name: &str) -> Result<String, fmt::Error> {
+pub fn dump(manifests: Manifests, mut cluster: Cluster) -> Result<String, fmt::Error> {
     let mut out = String::new();
     for warning in &manifests.warnings {
         writeln!(out, "warning {warning}")?;
     }
-    let mut cluster = Cluster::new(node_name);
     cluster.apply(Event::Snapshot(manifests.snapshot));
-    for address in cluster.node_addresses() {
+    for address in &cluster.node().addresses {
         writeln!(out, "node {address}")?;
+    }
+    for range in &cluster.node().pod_cidrs {
+        writeln!(out, "pods {range}")?;
+    }
+    for range in cluster.guarded_ranges().unwrap() {
+        writeln!(out, "service-cidr {range}")?;
     }
     for name in cluster.take_changed() {
         let plan = plan_service(&cluster, &name);
@@ -24,11 +30,26 @@ pub fn dump(manifests: Manifests, node_name: &str) -> Result<String, fmt::Error>
             0 => writeln!(out, "service {name}")?,
             created => writeln!(out, "service {name} created {created}")?,
         }
-        for port in &plan.ports {
-            dump_port(&mut out, port)?;
-        }
+        dump_service(&mut out, &plan)?;
     }
     Ok(out)
+}
+
+fn dump_service(out: &mut String, plan: &ServicePlan) -> fmt::Result {
+    for (address, owner) in &plan.cluster_ips {
+        match owner {
+            ClusterIpOwner::Shunt => writeln!(out, "  owns {address}")?,
+            ClusterIpOwner::OtherProxy => writeln!(out, "  another proxy owns {address}")?,
+        }
+    }
+    if let Some(check) = &plan.health_check {
+        writeln!(
+            out,
+            "  health-check {} {:?}",
+            check.port, check.local_endpoints
+        )?;
+    }
+    plan.ports.iter().try_for_each(|port| dump_port(out, port))
 }
 
 fn dump_port(out: &mut String, port: &PortPlan) -> fmt::Result {
@@ -37,19 +58,47 @@ fn dump_port(out: &mut String, port: &PortPlan) -> fmt::Result {
         protocol,
         family,
     } = &port.key;
-    writeln!(out, "  port {name:?} {protocol} {family:?}")?;
+    let policy = words(&[
+        (port.policy.internal_local, "internal-local"),
+        (port.policy.external_local, "external-local"),
+    ]);
+    writeln!(out, "  port {name:?} {protocol} {family:?}{policy}")?;
+    if let Some(seconds) = port.policy.affinity_seconds {
+        writeln!(out, "    affinity {seconds}s")?;
+    }
     for frontend in &port.frontends {
         match frontend {
             Frontend::ClusterIp(address) => writeln!(out, "    cluster-ip {address}")?,
             Frontend::NodePort(number) => writeln!(out, "    node-port {number}")?,
+            Frontend::ExternalIp(address) => writeln!(out, "    external-ip {address}")?,
+            Frontend::LoadBalancer(address) => writeln!(out, "    load-balancer {address}")?,
         }
     }
-    for backend in &port.backends {
-        let local = if backend.local { " local" } else { "" };
-        writeln!(out, "    backend {}{local}", backend.address)?;
+    if let Some(clients) = &port.load_balancer_clients {
+        writeln!(out, "    load-balancer clients {clients:?}")?;
     }
-    for address in &port.serving {
-        writeln!(out, "    serving {address}")?;
+    for (label, set) in [
+        ("backend", &port.backends),
+        ("local-set", &port.local_backends),
+    ] {
+        for backend in set {
+            let local = words(&[(backend.local, "local")]);
+            writeln!(out, "    {label} {}{local}", backend.address)?;
+        }
+    }
+    for (address, serving) in &port.serving {
+        let flags = words(&[
+            (serving.local, "local"),
+            (serving.in_cluster_set, "in-cluster-set"),
+            (serving.in_local_set, "in-local-set"),
+        ]);
+        writeln!(out, "    serving {address}{flags}")?;
     }
     Ok(())
+}
+
+/// Those that apply, each after a space.
+fn words(all: &[(bool, &str)]) -> String {
+    let applying = all.iter().filter(|(applies, _)| *applies);
+    applying.flat_map(|(_, word)| [" ", word]).collect()
 }

@@ -1,7 +1,12 @@
 //! Seeded random histories of events, over so few names and addresses that they collide often.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    num::NonZeroU32,
+};
 
+use ipnet::IpNet;
 use proptest::{
     collection::{btree_map, vec},
     option,
@@ -9,11 +14,11 @@ use proptest::{
     sample::{select, subsequence},
     test_runner::{Config, RngSeed},
 };
-use proxy_common::Protocol;
+use proxy_common::{ClusterIpOwner, Protocol};
 use shunt::{
     model::{
-        Cluster, Endpoint, EndpointSlice, Event, Node, ObjectName, Service, ServicePort, SlicePort,
-        Snapshot,
+        Cluster, Endpoint, EndpointSlice, Event, External, Node, ObjectName, ProxyMode, Service,
+        ServiceCidr, ServicePort, SlicePort, Snapshot,
     },
     plan::{Frontend, IpFamily, ServicePlan, plan_service},
 };
@@ -22,6 +27,7 @@ use crate::NODE;
 
 const SERVICES: [&str; 3] = ["a", "b", "c"];
 const SLICES: [&str; 5] = ["s1", "s2", "s3", "s4", "s5"];
+const ZONES: [&str; 2] = ["east", "west"];
 const PORTS: [(&str, Protocol); 3] = [
     ("x", Protocol::Udp),
     ("x", Protocol::Tcp),
@@ -38,17 +44,71 @@ fn name(names: &'static [&'static str]) -> impl Strategy<Value = ObjectName> {
     select(names).prop_map(|name| ObjectName::new("default", name))
 }
 
+fn ranges() -> impl Strategy<Value = Vec<IpNet>> {
+    subsequence(
+        addresses().into_iter().map(IpNet::from).collect::<Vec<_>>(),
+        0..=2,
+    )
+}
+
+fn hints(places: &'static [&'static str]) -> impl Strategy<Value = Box<[Box<str>]>> {
+    option::weighted(0.8, select(places))
+        .prop_map(|place| place.into_iter().map(Into::into).collect())
+}
+
+fn new_cluster() -> Cluster {
+    Cluster::new(NODE, ProxyMode::Nftables)
+}
+
+prop_compose! {
+    fn external()(
+        ips in subsequence(addresses(), 0..=1),
+        load_balancer_ips in subsequence(addresses(), 0..=2),
+        source_ranges in option::of(ranges()),
+        local in any::<bool>(),
+    ) -> External {
+        External { ips, load_balancer_ips, source_ranges, local, health_check_port: local.then_some(30_001) }
+    }
+}
+
+prop_compose! {
+    fn node()(
+        addresses in subsequence(addresses().split_off(1), 0..=2),
+        pod_cidrs in ranges(),
+        zone in option::of(select(&ZONES)),
+    ) -> Node {
+        Node { addresses, pod_cidrs, zone: zone.map(Into::into) }
+    }
+}
+
+prop_compose! {
+    fn service_cidr()(name in name(&SERVICES), ranges in ranges()) -> ServiceCidr {
+        ServiceCidr { name, ranges }
+    }
+}
+
 prop_compose! {
     fn service()(
         name in name(&SERVICES),
         cluster_ips in subsequence(addresses().split_off(1), 1..=2),
         ports in subsequence(&PORTS, 1..=3),
         node_port in option::of(Just(30_000)),
+        (internal_local, affinity, external) in (any::<bool>(), 0..2_u32, external()),
     ) -> Service {
         let port = |(name, protocol): (&str, _)| {
             ServicePort { name: name.into(), protocol, port: 80, node_port }
         };
-        Service { name, created: 1, cluster_ips, ports: ports.into_iter().map(port).collect() }
+        Service {
+            name,
+            uid: None,
+            created: 1,
+            owner: ClusterIpOwner::Shunt,
+            cluster_ips,
+            ports: ports.into_iter().map(port).collect(),
+            internal_local,
+            affinity_seconds: NonZeroU32::new(affinity),
+            external,
+        }
     }
 }
 
@@ -57,8 +117,10 @@ prop_compose! {
         address in select(addresses()),
         node_name in option::of(select(&[NODE, "node-b"])),
         (ready, serving, terminating) in any::<(bool, bool, bool)>(),
+        (for_zones, for_nodes) in (hints(&ZONES), hints(&[NODE, "node-b", "node-c"])),
     ) -> Endpoint {
-        Endpoint { address, node_name: node_name.map(Into::into), ready, serving, terminating }
+        let node_name = node_name.map(Into::into);
+        Endpoint { address, node_name, ready, serving, terminating, for_zones, for_nodes }
     }
 }
 
@@ -79,12 +141,14 @@ prop_compose! {
     fn snapshot()(
         services in btree_map(name(&SERVICES), service(), 0..=3),
         slices in btree_map(name(&SLICES), slice(), 0..=4),
-        addresses in option::of(subsequence(addresses().split_off(1), 0..=2)),
+        service_cidr in option::of(service_cidr()),
+        node in option::of(node()),
     ) -> Snapshot {
         Snapshot {
             services: services.into_iter().map(|(name, rest)| Service { name, ..rest }).collect(),
             slices: slices.into_iter().map(|(name, rest)| EndpointSlice { name, ..rest }).collect(),
-            node: addresses.map(|addresses| Node { addresses }),
+            service_cidrs: service_cidr.into_iter().collect(),
+            node,
         }
     }
 }
@@ -97,7 +161,10 @@ fn event() -> impl Strategy<Value = Event> {
         2 => name(&SLICES).prop_map(Event::SliceDeleted),
         1 => snapshot().prop_map(|all| Event::ServicesListed(all.services)),
         1 => snapshot().prop_map(|all| Event::SlicesListed(all.slices)),
-        1 => snapshot().prop_map(|all| Event::Node(all.node)),
+        1 => service_cidr().prop_map(Event::ServiceCidrUpserted),
+        1 => name(&SERVICES).prop_map(Event::ServiceCidrDeleted),
+        1 => vec(service_cidr(), 0..2).prop_map(Event::ServiceCidrsListed),
+        4 => option::of(node()).prop_map(Event::Node),
         1 => snapshot().prop_map(Event::Snapshot),
     ]
 }
@@ -113,6 +180,12 @@ fn record(truth: &mut Snapshot, event: Event) {
             truth.slices.retain(|old| old.name != new.name);
             truth.slices.push(new);
         }
+        Event::ServiceCidrUpserted(new) => {
+            truth.service_cidrs.retain(|old| old.name != new.name);
+            truth.service_cidrs.push(new);
+        }
+        Event::ServiceCidrDeleted(name) => truth.service_cidrs.retain(|old| old.name != name),
+        Event::ServiceCidrsListed(all) => truth.service_cidrs = all,
         Event::ServiceDeleted(name) => truth.services.retain(|old| old.name != name),
         Event::SliceDeleted(name) => truth.slices.retain(|old| old.name != name),
         Event::ServicesListed(services) => truth.services = services,
@@ -133,7 +206,7 @@ fn replan(cluster: &mut Cluster, plans: &mut Plans) {
 }
 
 fn fresh_plans(events: impl IntoIterator<Item = Event>) -> Plans {
-    let (mut cluster, mut plans) = (Cluster::new(NODE), Plans::new());
+    let (mut cluster, mut plans) = (new_cluster(), Plans::new());
     events.into_iter().for_each(|event| cluster.apply(event));
     replan(&mut cluster, &mut plans);
     plans
@@ -143,6 +216,7 @@ fn upserts(snapshot: Snapshot) -> Vec<Event> {
     let services = snapshot.services.into_iter().map(Event::ServiceUpserted);
     services
         .chain(snapshot.slices.into_iter().map(Event::SliceUpserted))
+        .chain([Event::Node(snapshot.node)])
         .collect()
 }
 
@@ -157,8 +231,9 @@ proptest! {
     fn planning_only_the_changes_equals_planning_afresh(
         history in vec(vec(event(), 1..4), 1..20),
     ) {
-        let (mut cluster, mut plans) = (Cluster::new(NODE), Plans::new());
+        let (mut cluster, mut plans) = (new_cluster(), Plans::new());
         let mut truth = Snapshot::default();
+        cluster.apply(Event::ServiceCidrsListed(Vec::new()));
         for batch in history {
             for event in batch {
                 record(&mut truth, event.clone());
@@ -166,7 +241,9 @@ proptest! {
             }
             replan(&mut cluster, &mut plans);
             prop_assert_eq!(&plans, &fresh_plans([Event::Snapshot(truth.clone())]));
-            prop_assert_eq!(cluster.node_addresses(), truth.node.clone().unwrap_or_default().addresses);
+            prop_assert_eq!(cluster.node(), &truth.node.clone().unwrap_or_default());
+            let ranges = truth.service_cidrs.iter().flat_map(|each| each.ranges.clone());
+            prop_assert_eq!(cluster.guarded_ranges(), Some(ranges.collect()));
         }
     }
 
@@ -187,13 +264,12 @@ proptest! {
 
     #[test]
     fn hearing_the_same_again_marks_nothing(snapshot in snapshot()) {
-        let mut cluster = Cluster::new(NODE);
+        let mut cluster = new_cluster();
         cluster.apply(Event::Snapshot(snapshot.clone()));
         cluster.take_changed();
 
         cluster.apply(Event::ServicesListed(snapshot.services.clone()));
         cluster.apply(Event::SlicesListed(snapshot.slices.clone()));
-        cluster.apply(Event::Node(snapshot.node.clone()));
         for event in upserts(snapshot) {
             cluster.apply(event);
         }
@@ -207,7 +283,7 @@ proptest! {
     ) {
         let old = snapshot.slices.iter().find(|old| old.name == new.name);
         let touched = [old.map(|old| old.service.clone()), Some(new.service.clone())];
-        let mut cluster = Cluster::new(NODE);
+        let mut cluster = new_cluster();
         cluster.apply(Event::Snapshot(snapshot));
         cluster.take_changed();
 
@@ -216,14 +292,31 @@ proptest! {
     }
 
     #[test]
+    fn a_node_marks_only_the_services_with_source_ranges_or_zone_hints(snapshot in snapshot(), new in node()) {
+        let mut cluster = new_cluster();
+        cluster.apply(Event::Snapshot(snapshot));
+        cluster.take_changed();
+        let old = cluster.node().clone();
+
+        cluster.apply(Event::Node(Some(new.clone())));
+        for name in cluster.take_changed() {
+            let has_ranges = cluster.service(&name).unwrap().external.source_ranges.is_some();
+            let mut endpoints = cluster.slices_of(&name).flat_map(|slice| &slice.endpoints);
+            let has_hints = endpoints.any(|endpoint| !endpoint.for_zones.is_empty());
+            prop_assert!((has_ranges && old.addresses != new.addresses) || (has_hints && old.zone != new.zone));
+        }
+    }
+
+    #[test]
     fn only_a_list_of_each_kind_completes_the_cluster(history in vec(event(), 0..20)) {
-        let mut cluster = Cluster::new(NODE);
-        let (mut services, mut slices) = (false, false);
+        let mut cluster = new_cluster();
+        let (mut services, mut slices, mut node) = (false, false, false);
         for event in history {
             services |= matches!(event, Event::ServicesListed(_) | Event::Snapshot(_));
             slices |= matches!(event, Event::SlicesListed(_) | Event::Snapshot(_));
+            node |= matches!(event, Event::Node(_) | Event::Snapshot(_));
             cluster.apply(event);
-            prop_assert_eq!(cluster.is_complete(), services && slices);
+            prop_assert_eq!(cluster.unlisted().count() == 0, services && slices && node);
         }
     }
 
@@ -232,19 +325,21 @@ proptest! {
         for plan in fresh_plans(upserts(snapshot)).values() {
             prop_assert!(plan.ports.is_sorted_by(|left, right| left.key < right.key));
             for port in &plan.ports {
-                let backends: Vec<_> = port.backends.iter().map(|backend| backend.address).collect();
-                for list in [&backends, &port.serving] {
-                    prop_assert!(list.is_sorted_by(|left, right| left < right));
-                    prop_assert!(list.iter().all(|to| IpFamily::of(to.ip()) == port.key.family));
+                let is_in_family = |to: SocketAddr| IpFamily::of(to.ip()) == port.key.family;
+                let is_listed = port.key.protocol == Protocol::Udp || port.policy.affinity_seconds.is_some();
+                for set in [&port.backends, &port.local_backends] {
+                    prop_assert!(set.is_sorted_by(|left, right| left.address < right.address));
+                    prop_assert!(set.iter().all(|to| is_in_family(to.address)));
+                    prop_assert!(set.iter().all(|to| port.serving.contains_key(&to.address) == is_listed));
                 }
-                for frontend in &port.frontends {
-                    if let Frontend::ClusterIp(address) = frontend {
-                        prop_assert_eq!(IpFamily::of(address.ip()), port.key.family);
+                // The kernel rejects on an empty cluster set, whatever the policy.
+                prop_assert!(port.local_backends.is_empty() || !port.backends.is_empty());
+
+                let mut dialled = BTreeSet::new();
+                for &frontend in &port.frontends {
+                    if let Frontend::ClusterIp(to) | Frontend::ExternalIp(to) | Frontend::LoadBalancer(to) = frontend {
+                        prop_assert!(is_in_family(to) && dialled.insert(to));
                     }
-                }
-                match port.key.protocol {
-                    Protocol::Tcp => prop_assert!(port.serving.is_empty()),
-                    Protocol::Udp => prop_assert!(backends.iter().all(|to| port.serving.contains(to))),
                 }
             }
         }

@@ -1,42 +1,45 @@
-//! Services, EndpointSlices and this node's Node, from the API server.
+//! Services, EndpointSlices, ServiceCIDRs and this node's Node from the API server, and Events to it.
 
 mod error_log;
+mod kinds;
+mod publish;
 mod watch;
 
-use std::path::Path;
+use std::{future::pending, path::Path};
 
 use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::{
     core::v1::{Node, Service},
     discovery::v1::EndpointSlice,
+    networking::v1::ServiceCIDR,
 };
 use kube::{
     Api, Client, Config,
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
     runtime::watcher,
 };
-use tokio::sync::mpsc::Sender;
+use tokio::sync::mpsc::{Receiver, Sender};
 use tracing::info;
 
-use self::watch::follow;
-use super::{
-    strip::{HEADLESS_LABEL, PROXY_NAME_LABEL},
-    text::OneLine,
-};
-use crate::model::Event;
+use self::{publish::publish, watch::follow};
+use super::{strip::HEADLESS_LABEL, text::OneLine};
+use crate::model::{Event, Notice, ProxyMode};
 
 /// Log filter directives that stop kube from logging every failed attempt. This module reports
 /// those failures itself, with their cause and at a bounded rate.
 pub const QUIET_KUBE: &str = "kube_client::client::builder=off,kube_runtime::watcher=error";
 
 /// Checks the configuration, and returns a future that feeds `events` until their receiver is
-/// dropped. Without a `kubeconfig` it uses the pod's service account, never `~/.kube/config`.
+/// dropped, and publishes `notices`.
+/// Without a `kubeconfig` it uses the pod's service account, never `~/.kube/config`.
 ///
 /// An API server that cannot be reached is not an error: the future keeps trying.
 pub async fn start(
     kubeconfig: Option<&Path>,
     node_name: &str,
+    mode: ProxyMode,
     events: Sender<Event>,
+    notices: Receiver<Notice>,
 ) -> anyhow::Result<impl Future<Output = ()> + Send + use<>> {
     // These characters would change the meaning of the field selector.
     ensure!(
@@ -54,15 +57,25 @@ pub async fn start(
     let client = Client::try_from(config).context("cannot set up the API server's client")?;
     info!(%server, "watching the API server");
 
-    let without = |label| watcher::Config::default().labels(&format!("!{label}"));
-    let services = without(PROXY_NAME_LABEL);
-    let slices = without(HEADLESS_LABEL);
-    let own_node = watcher::Config::default().fields(&format!("metadata.name={node_name}"));
+    let all = watcher::Config::default;
+    let slices = all().labels(&format!("!{HEADLESS_LABEL}"));
+    let own_node = all().fields(&format!("metadata.name={node_name}"));
+    let node_name = node_name.to_owned();
     Ok(async move {
+        let optional = async {
+            let service_cidrs = async {
+                if mode.guards_service_cidrs() {
+                    follow(Api::<ServiceCIDR>::all(client.clone()), all(), &events).await;
+                }
+            };
+            tokio::join!(service_cidrs, publish(client.clone(), &node_name, notices));
+            pending().await
+        };
         tokio::select! {
-            () = follow(Api::<Service>::all(client.clone()), services, &events) => {}
+            () = follow(Api::<Service>::all(client.clone()), all(), &events) => {}
             () = follow(Api::<EndpointSlice>::all(client.clone()), slices, &events) => {}
-            () = follow(Api::<Node>::all(client), own_node, &events) => {}
+            () = follow(Api::<Node>::all(client.clone()), own_node, &events) => {}
+            () = optional => {}
             () = events.closed() => {}
         }
     })
@@ -88,11 +101,18 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "users:\n- user: {token: hunter2}\n  name: [\n").unwrap();
         let (events, _receiver) = tokio::sync::mpsc::channel(1);
+        let (_sender, notices) = tokio::sync::mpsc::channel(1);
 
-        let error = start(Some(file.path()), "node-a", events)
-            .await
-            .err()
-            .unwrap();
+        let error = start(
+            Some(file.path()),
+            "node-a",
+            ProxyMode::Iptables,
+            events,
+            notices,
+        )
+        .await
+        .err()
+        .unwrap();
         let message = format!("{error:#}");
         assert!(message.contains(file.path().to_str().unwrap()), "{message}");
         assert!(

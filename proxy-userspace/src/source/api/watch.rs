@@ -1,9 +1,13 @@
 //! Turns the watch of one kind into model events.
 
-use std::{fmt::Debug, mem, pin::pin, time::Instant};
+use std::{
+    fmt::Debug,
+    mem,
+    pin::pin,
+    time::{Duration, Instant},
+};
 
 use futures::StreamExt;
-use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 use kube::{
     Api, Resource,
     runtime::{utils::Backoff, watcher},
@@ -14,7 +18,7 @@ use tracing::{debug, info, warn};
 
 use super::error_log::ErrorLog;
 use crate::{
-    model::{self, Event, ObjectName},
+    model::{Event, ObjectName},
     source::{
         strip::{self, Flaws},
         text::OneLine,
@@ -23,12 +27,18 @@ use crate::{
 
 /// The status by which the API server asks for a fresh list, which is routine.
 const GONE: u16 = 410;
+const FORBIDDEN: u16 = 403;
+const NOT_FOUND: u16 = 404;
+/// How often to ask again for an optional kind that is not offered.
+const ASK_AGAIN_AFTER: Duration = Duration::from_mins(1);
 
 /// A Kubernetes kind, and how the model hears of it.
 pub(super) trait Watched:
     Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
 {
     type Stripped: Send;
+    /// Whether a cluster may lack the kind, or keep it from shunt.
+    const IS_OPTIONAL: bool = false;
 
     fn strip(&self, flaws: &mut Flaws) -> Option<Self::Stripped>;
     fn upserted(object: Self::Stripped) -> Event;
@@ -49,10 +59,12 @@ pub(super) async fn follow<K: Watched>(
     let mut backoff = watcher::DefaultBackoff::default();
     let mut errors = ErrorLog::new(&kind);
     let mut listing = Vec::new();
+    let (mut has_reported, mut is_withheld) = (false, false);
     while let Some(next) = stream.next().await {
         match next {
             Ok(change) => {
                 if let Some(event) = translate(change, &mut listing) {
+                    (has_reported, is_withheld) = (true, false);
                     errors.succeeded();
                     backoff.reset();
                     if events.send(event).await.is_err() {
@@ -65,9 +77,31 @@ pub(super) async fn follow<K: Watched>(
                 debug!(%kind, "the watch expired; listing again");
                 backoff.reset();
             }
+            Err(error)
+                if K::IS_OPTIONAL && matches!(status_of(&error), Some(FORBIDDEN | NOT_FOUND)) =>
+            {
+                if !mem::replace(&mut is_withheld, true) {
+                    info!(%kind, error = %OneLine(&error), "the API server does not offer this kind; going without");
+                }
+                // An earlier list stands, since a restarting API server forbids everything at first.
+                if !mem::replace(&mut has_reported, true) {
+                    _ = events.send(K::listed(Vec::new())).await;
+                }
+                time::sleep(ASK_AGAIN_AFTER).await;
+            }
             Err(error) => errors.failed(&error, Instant::now()),
         }
         time::sleep(backoff.next().expect("the backoff has no end")).await;
+    }
+}
+
+fn status_of(error: &watcher::Error) -> Option<u16> {
+    match error {
+        watcher::Error::InitialListFailed(kube::Error::Api(status))
+        | watcher::Error::WatchStartFailed(kube::Error::Api(status))
+        | watcher::Error::WatchFailed(kube::Error::Api(status))
+        | watcher::Error::WatchError(status) => Some(status.code),
+        _ => None,
     }
 }
 
@@ -109,73 +143,9 @@ fn strip_and_warn<K: Watched>(object: &K) -> Option<K::Stripped> {
     stripped
 }
 
-impl Watched for core::Service {
-    type Stripped = model::Service;
-
-    fn strip(&self, flaws: &mut Flaws) -> Option<model::Service> {
-        strip::service(self, flaws)
-    }
-
-    fn upserted(service: model::Service) -> Event {
-        Event::ServiceUpserted(service)
-    }
-
-    fn deleted(name: ObjectName) -> Event {
-        Event::ServiceDeleted(name)
-    }
-
-    fn listed(services: Vec<model::Service>) -> Event {
-        Event::ServicesListed(services)
-    }
-}
-
-impl Watched for discovery::EndpointSlice {
-    type Stripped = model::EndpointSlice;
-
-    fn strip(&self, flaws: &mut Flaws) -> Option<model::EndpointSlice> {
-        strip::slice(self, flaws)
-    }
-
-    fn upserted(slice: model::EndpointSlice) -> Event {
-        Event::SliceUpserted(slice)
-    }
-
-    fn deleted(name: ObjectName) -> Event {
-        Event::SliceDeleted(name)
-    }
-
-    fn listed(slices: Vec<model::EndpointSlice>) -> Event {
-        Event::SlicesListed(slices)
-    }
-}
-
-/// The field selector lets only this node's Node through.
-impl Watched for core::Node {
-    type Stripped = model::Node;
-
-    fn strip(&self, flaws: &mut Flaws) -> Option<model::Node> {
-        Some(strip::node(self, flaws))
-    }
-
-    fn upserted(node: model::Node) -> Event {
-        Event::Node(Some(node))
-    }
-
-    fn deleted(_: ObjectName) -> Event {
-        warn!("this node's Node was deleted");
-        Event::Node(None)
-    }
-
-    fn listed(mut nodes: Vec<model::Node>) -> Event {
-        if nodes.is_empty() {
-            warn!("no Node has this node's name; check --hostname-override");
-        }
-        Event::Node(nodes.pop())
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::core::v1 as core;
     use serde_json::json;
     use watcher::Event::{Apply, Init, InitApply, InitDone};
 

@@ -9,6 +9,8 @@ use super::{documents::Object, problem::Problem};
 use crate::source::strip::{Flaw, FlawKind, Flaws, SERVICE_NAME_LABEL, label, non_empty, parse_ip};
 
 const MAX_NAME_LENGTH: usize = 253;
+/// For namespaces, Services and their ports.
+const MAX_LABEL_LENGTH: usize = 63;
 
 /// The checks on one object. Errors are returned, and warnings collected.
 pub(super) struct Admission<'a> {
@@ -21,11 +23,20 @@ impl Admission<'_> {
         if non_empty(metadata.name.as_deref()).is_none() {
             return self.refuse("metadata", "the object has no metadata.name");
         }
-        self.name("metadata.name", metadata.name.as_deref())?;
-        self.name("metadata.namespace", metadata.namespace.as_deref())
+        self.name("metadata.name", metadata.name.as_deref(), MAX_NAME_LENGTH)?;
+        self.name(
+            "metadata.namespace",
+            metadata.namespace.as_deref(),
+            MAX_LABEL_LENGTH,
+        )
     }
 
     pub(super) fn service(&mut self, service: &core::Service) -> Result<(), Problem> {
+        self.name(
+            "metadata.name",
+            service.metadata.name.as_deref(),
+            MAX_LABEL_LENGTH,
+        )?;
         let Some(spec) = &service.spec else {
             return Ok(());
         };
@@ -40,6 +51,8 @@ impl Admission<'_> {
                 return self.refuse("spec.type", &format!("type {other:?} is not {known}"));
             }
         };
+
+        self.choices(spec, service.status.as_ref())?;
 
         let single = non_empty(spec.cluster_ip.as_deref());
         let first = spec.cluster_ips.iter().flatten().next().map(String::as_str);
@@ -56,7 +69,11 @@ impl Admission<'_> {
 
         for (index, port) in ports.iter().enumerate() {
             let at = format!("spec.ports.{index}");
-            self.name(&format!("{at}.name"), port.name.as_deref())?;
+            self.name(
+                &format!("{at}.name"),
+                port.name.as_deref(),
+                MAX_LABEL_LENGTH,
+            )?;
             if port.port == 0 {
                 return self.refuse(&format!("{at}.port"), "the port has no number");
             }
@@ -71,6 +88,44 @@ impl Admission<'_> {
                     "the port has no nodePort, so only the clusterIP serves it",
                 );
             }
+        }
+        Ok(())
+    }
+
+    /// A misspelt choice would silently mean the default.
+    fn choices(
+        &self,
+        spec: &core::ServiceSpec,
+        status: Option<&core::ServiceStatus>,
+    ) -> Result<(), Problem> {
+        let check = |field: &str, written: Option<&str>, [one, other]: [&str; 2]| match non_empty(
+            written,
+        ) {
+            Some(text) if text != one && text != other => {
+                self.refuse(field, &format!("{text:?} is not {one} or {other}"))
+            }
+            _ => Ok(()),
+        };
+        let policies = ["Cluster", "Local"];
+        check(
+            "spec.internalTrafficPolicy",
+            spec.internal_traffic_policy.as_deref(),
+            policies,
+        )?;
+        check(
+            "spec.externalTrafficPolicy",
+            spec.external_traffic_policy.as_deref(),
+            policies,
+        )?;
+        check(
+            "spec.sessionAffinity",
+            spec.session_affinity.as_deref(),
+            ["None", "ClientIP"],
+        )?;
+        let ingress = status.and_then(|status| status.load_balancer.as_ref()?.ingress.as_deref());
+        for (index, entry) in ingress.unwrap_or_default().iter().enumerate() {
+            let field = format!("status.loadBalancer.ingress.{index}.ipMode");
+            check(&field, entry.ip_mode.as_deref(), ["VIP", "Proxy"])?;
         }
         Ok(())
     }
@@ -117,12 +172,14 @@ impl Admission<'_> {
                 | FlawKind::PortOutOfRange(_)
                 | FlawKind::RepeatedPortName(_)
                 | FlawKind::RepeatedPortNumber(_)
+                | FlawKind::BadAffinityTimeout(_)
                 | FlawKind::UnknownAddressType(_) => self.refuse(&field, &kind.to_string())?,
-                FlawKind::Sctp
-                | FlawKind::UnknownProtocol(_)
+                FlawKind::UnknownProtocol(_)
                 | FlawKind::NoAddress
                 | FlawKind::BadAddress(_)
                 | FlawKind::SpecialAddress(_)
+                | FlawKind::SpecialExternalAddress(_)
+                | FlawKind::BadRange(_)
                 | FlawKind::WrongFamily(_) => self.warn(&field, &kind.to_string()),
             }
         }
@@ -130,13 +187,13 @@ impl Admission<'_> {
     }
 
     /// Names reach logs and maps unquoted, so they keep to Kubernetes' alphabet.
-    fn name(&self, field: &str, name: Option<&str>) -> Result<(), Problem> {
+    fn name(&self, field: &str, name: Option<&str>, max_length: usize) -> Result<(), Problem> {
         let name = name.unwrap_or_default();
         let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
-        if name.len() <= MAX_NAME_LENGTH && name.bytes().all(allowed) {
+        if name.len() <= max_length && name.bytes().all(allowed) {
             return Ok(());
         }
-        let rule = format!("up to {MAX_NAME_LENGTH} of a-z, 0-9, '-' and '.'");
+        let rule = format!("up to {max_length} of a-z, 0-9, '-' and '.'");
         self.refuse(field, &format!("a name is {rule}, unlike {name:?}"))
     }
 

@@ -1,4 +1,4 @@
-//! Finds the Services, EndpointSlices and Nodes in a document, unpacking lists.
+//! Finds the Services, EndpointSlices, ServiceCIDRs and Nodes in a document, unpacking lists.
 
 use super::{
     decode::likely_meant,
@@ -6,13 +6,15 @@ use super::{
     tree::{Tree, Value},
 };
 
-const KINDS: [&str; 7] = [
+const KINDS: [&str; 9] = [
     "Service",
     "EndpointSlice",
+    "ServiceCIDR",
     "Node",
     "List",
     "ServiceList",
     "EndpointSliceList",
+    "ServiceCIDRList",
     "NodeList",
 ];
 
@@ -20,6 +22,7 @@ const KINDS: [&str; 7] = [
 pub(super) enum Kind {
     Service,
     EndpointSlice,
+    ServiceCidr,
     Node,
 }
 
@@ -70,6 +73,7 @@ pub(super) fn objects<'a>(
     let kind = match kind {
         "Service" => Kind::Service,
         "EndpointSlice" => Kind::EndpointSlice,
+        "ServiceCIDR" => Kind::ServiceCidr,
         "Node" => Kind::Node,
         list if KINDS.contains(&list) => return items(tree, list, file, warnings),
         "Endpoints" => {
@@ -114,5 +118,7 @@ fn items<'a>(
 /// Other API groups reuse the names of kinds, as Knative does with Service.
 fn is_extension(api_version: &str) -> bool {
     let group = api_version.split_once('/').map(|(group, _)| group);
-    group.is_some_and(|group| group.contains('.') && group != "discovery.k8s.io")
+    group.is_some_and(|group| {
+        group.contains('.') && !matches!(group, "discovery.k8s.io" | "networking.k8s.io")
+    })
 }

@@ -1,9 +1,11 @@
 //! Warns where objects that are each valid do not fit together.
 
 use std::{
-    collections::{HashMap, HashSet, hash_map::Entry},
+    collections::{BTreeSet, HashMap, HashSet, hash_map::Entry},
     net::SocketAddr,
 };
+
+use proxy_common::ClusterIpOwner;
 
 use super::{
     documents::Kind,
@@ -27,9 +29,9 @@ impl Index {
 }
 
 pub(super) fn check(snapshot: &Snapshot, index: &Index, warnings: &mut Vec<Problem>) {
-    let services: HashMap<_, _> = (snapshot.services.iter())
-        .map(|service| (&service.name, service))
-        .collect();
+    let served =
+        || (snapshot.services.iter()).filter(|service| service.owner == ClusterIpOwner::Shunt);
+    let services: HashMap<_, _> = served().map(|service| (&service.name, service)).collect();
     for slice in &snapshot.slices {
         let name = &slice.service;
         let cause = match services.get(name) {
@@ -42,7 +44,7 @@ pub(super) fn check(snapshot: &Snapshot, index: &Index, warnings: &mut Vec<Probl
 
     let backed: HashSet<_> = snapshot.slices.iter().map(|slice| &slice.service).collect();
     let mut owners = HashMap::new();
-    for service in &snapshot.services {
+    for service in served() {
         let name = &service.name;
         let mut warn = |cause: &str| warnings.push(index.warning(Kind::Service, name, cause));
         if index.selecting.contains(name) && !backed.contains(name) {
@@ -89,10 +91,20 @@ fn claims(service: &Service) -> Vec<String> {
     for port in &service.ports {
         let protocol = port.protocol;
         for &address in &service.cluster_ips {
-            claims.push(format!(
-                "{protocol} {}",
-                SocketAddr::new(address, port.port)
-            ));
+            let external = service
+                .external
+                .ips
+                .iter()
+                .chain(&service.external.load_balancer_ips);
+            let in_family = external
+                .copied()
+                .filter(|other| other.is_ipv4() == address.is_ipv4());
+            for dialled in in_family.chain([address]).collect::<BTreeSet<_>>() {
+                claims.push(format!(
+                    "{protocol} {}",
+                    SocketAddr::new(dialled, port.port)
+                ));
+            }
             let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
             let node_port = |number| format!("{family} {protocol} nodePort {number}");
             claims.extend(port.node_port.map(node_port));

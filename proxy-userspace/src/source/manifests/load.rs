@@ -4,7 +4,7 @@ use std::{collections::hash_map::Entry, path::Path};
 
 use k8s_openapi::{
     Metadata,
-    api::{core::v1 as core, discovery::v1 as discovery},
+    api::{core::v1 as core, discovery::v1 as discovery, networking::v1 as networking},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::de::DeserializeOwned;
@@ -77,6 +77,7 @@ impl Loader<'_> {
                 match object.kind {
                     Kind::Service => self.add_service(object, &mut flaws)?,
                     Kind::EndpointSlice => self.add_slice(object, &mut flaws)?,
+                    Kind::ServiceCidr => self.add_service_cidr(object, &mut flaws)?,
                     Kind::Node => self.add_node(object, &mut flaws)?,
                 }
                 self.admission(object).flaws(flaws)?;
@@ -102,6 +103,14 @@ impl Loader<'_> {
         let mut slice: discovery::EndpointSlice = self.register(object)?;
         self.admission(object).slice(&mut slice);
         self.snapshot.slices.extend(strip::slice(&slice, flaws));
+        Ok(())
+    }
+
+    fn add_service_cidr(&mut self, object: Object<'_>, flaws: &mut Flaws) -> Result<(), Problem> {
+        let service_cidr: networking::ServiceCIDR = self.register(object)?;
+        self.snapshot
+            .service_cidrs
+            .push(strip::service_cidr(&service_cidr, flaws));
         Ok(())
     }
 

@@ -1,7 +1,7 @@
-//! Services, EndpointSlices and this node's Node, from YAML or JSON files.
+//! Services, EndpointSlices, ServiceCIDRs and this node's Node, from YAML or JSON files.
 //!
 //! A load finds the [`files`], parses each into a [`tree`] that knows its lines, picks out the
-//! [`documents`] of the three kinds, [`decode`]s them, [`admit`]s them as an API server would, and
+//! [`documents`] of the four kinds, [`decode`]s them, [`admit`]s them as an API server would, and
 //! checks the [`links`] between them. [`reload`] decides when to load again.
 
 mod admit;

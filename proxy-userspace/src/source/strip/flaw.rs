@@ -25,9 +25,7 @@ pub(in crate::source) enum FlawKind {
     RepeatedPortNumber(u16),
     #[error("addressType {0:?} is not IPv4, IPv6 or FQDN")]
     UnknownAddressType(String),
-    #[error("SCTP is not supported; the port is left out")]
-    Sctp,
-    #[error("protocol {0:?} is not TCP or UDP; the port is left out")]
+    #[error("protocol {0:?} is not TCP, UDP or SCTP; the port is left out")]
     UnknownProtocol(String),
     #[error("the endpoint has no address and is left out")]
     NoAddress,
@@ -37,6 +35,12 @@ pub(in crate::source) enum FlawKind {
     SpecialAddress(IpAddr),
     #[error("{0} is not of the slice's addressType; the endpoint is left out")]
     WrongFamily(IpAddr),
+    #[error("{0} is unspecified, loopback, link-local or multicast; it is left out")]
+    SpecialExternalAddress(IpAddr),
+    #[error("{0:?} is not a CIDR; it is left out")]
+    BadRange(String),
+    #[error("an affinity timeout of {0} is not between 1 and 86400 seconds")]
+    BadAffinityTimeout(i32),
 }
 
 /// The flaws of one object.

@@ -4,9 +4,11 @@
 //! source decides what follows from that.
 
 mod address;
+mod external;
 mod flaw;
 mod node;
 mod service;
+mod service_cidr;
 mod slice;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -17,12 +19,13 @@ pub(super) use self::{
     flaw::{Flaw, FlawKind, Flaws},
     node::node,
     service::service,
+    service_cidr::service_cidr,
     slice::slice,
 };
 use crate::model::ObjectName;
 
 /// Hands a Service to another proxy.
-pub(super) const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 /// Marks the slices of a headless Service.
 pub(super) const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 /// Names the Service that a slice belongs to.
@@ -48,7 +51,7 @@ fn protocol(name: Option<&str>) -> Result<Protocol, FlawKind> {
     match non_empty(name).unwrap_or("TCP") {
         "TCP" => Ok(Protocol::Tcp),
         "UDP" => Ok(Protocol::Udp),
-        "SCTP" => Err(FlawKind::Sctp),
+        "SCTP" => Ok(Protocol::Sctp),
         other => Err(FlawKind::UnknownProtocol(other.into())),
     }
 }

@@ -4,11 +4,31 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1 as core;
 
-use super::{FlawKind, Flaws, parse_ip};
+use super::{FlawKind, Flaws, address::ranges, label, non_empty, parse_ip};
 use crate::model::Node;
 
-/// Keeps the first address of each family, internal addresses before external ones.
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
 pub(in crate::source) fn node(node: &core::Node, flaws: &mut Flaws) -> Node {
+    let spec = node.spec.as_ref();
+    let pod_cidrs = match spec.and_then(|spec| spec.pod_cidrs.as_deref()) {
+        Some(all @ [_, ..]) => ranges(all, "spec.podCIDRs", flaws),
+        _ => {
+            let only = spec
+                .and_then(|spec| spec.pod_cidr.clone())
+                .filter(|text| !text.is_empty());
+            ranges(only.as_slice(), "spec.podCIDR", flaws)
+        }
+    };
+    Node {
+        addresses: addresses(node, flaws),
+        pod_cidrs,
+        zone: non_empty(label(&node.metadata, ZONE_LABEL)).map(Into::into),
+    }
+}
+
+/// The first address of each family, internal addresses before external ones.
+fn addresses(node: &core::Node, flaws: &mut Flaws) -> Vec<IpAddr> {
     let status = node.status.as_ref();
     let listed = status.and_then(|status| status.addresses.as_deref());
     let mut addresses: Vec<IpAddr> = Vec::new();
@@ -27,5 +47,5 @@ pub(in crate::source) fn node(node: &core::Node, flaws: &mut Flaws) -> Node {
             }
         }
     }
-    Node { addresses }
+    addresses
 }

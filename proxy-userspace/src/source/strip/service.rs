@@ -1,20 +1,41 @@
 //! Strips a Service.
 
-use std::{collections::HashSet, net::IpAddr};
+use std::{collections::HashSet, net::IpAddr, num::NonZeroU32};
 
 use k8s_openapi::api::core::v1 as core;
+use proxy_common::ClusterIpOwner;
 
 use super::{
-    FlawKind, Flaws, PROXY_NAME_LABEL, address::is_special, label, non_empty, object_name,
-    parse_ip, port_number, protocol,
+    FlawKind, Flaws, PROXY_NAME_LABEL, address::is_special, external::external, label, non_empty,
+    object_name, parse_ip, port_number, protocol,
 };
-use crate::model::{Service, ServicePort};
+use crate::model::{External, Service, ServicePort};
 
-/// `None` for a Service that shunt does not serve.
+const DEFAULT_AFFINITY_SECONDS: NonZeroU32 = NonZeroU32::new(10_800).unwrap();
+const MAX_AFFINITY_SECONDS: u32 = 86_400;
+
+/// `None` for a Service without an address.
 pub(in crate::source) fn service(service: &core::Service, flaws: &mut Flaws) -> Option<Service> {
     if label(&service.metadata, PROXY_NAME_LABEL).is_some() {
-        return None;
+        // Its flaws are for that proxy to report.
+        return addresses_only(service, ClusterIpOwner::OtherProxy, &mut Flaws::default());
     }
+    let addressed = addresses_only(service, ClusterIpOwner::Shunt, flaws)?;
+    let spec = service.spec.as_ref()?;
+    Some(Service {
+        ports: ports(spec, flaws),
+        internal_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
+        affinity_seconds: affinity_seconds(spec, flaws),
+        external: external(spec, service.status.as_ref(), flaws),
+        ..addressed
+    })
+}
+
+fn addresses_only(
+    service: &core::Service,
+    owner: ClusterIpOwner,
+    flaws: &mut Flaws,
+) -> Option<Service> {
     let spec = flaws.check("spec", service.spec.as_ref().ok_or(FlawKind::NoClusterIp))?;
     if spec.type_.as_deref() == Some("ExternalName") {
         return None;
@@ -26,10 +47,35 @@ pub(in crate::source) fn service(service: &core::Service, flaws: &mut Flaws) -> 
     let created = service.metadata.creation_timestamp.as_ref();
     Some(Service {
         name: object_name(&service.metadata),
+        uid: service.metadata.uid.as_deref().map(Into::into),
         created: created.map_or(0, |time| time.0.as_second()),
+        owner,
         cluster_ips,
-        ports: ports(spec, flaws),
+        ports: Vec::new(),
+        internal_local: false,
+        affinity_seconds: None,
+        external: External::default(),
     })
+}
+
+fn affinity_seconds(spec: &core::ServiceSpec, flaws: &mut Flaws) -> Option<NonZeroU32> {
+    if spec.session_affinity.as_deref() != Some("ClientIP") {
+        return None;
+    }
+    let config = spec.session_affinity_config.as_ref();
+    let written = config.and_then(|config| config.client_ip.as_ref()?.timeout_seconds);
+    let seconds = written.and_then(|written| {
+        let seconds = u32::try_from(written)
+            .ok()
+            .filter(|&seconds| seconds <= MAX_AFFINITY_SECONDS);
+        flaws.check(
+            "spec.sessionAffinityConfig.clientIP.timeoutSeconds",
+            seconds
+                .and_then(NonZeroU32::new)
+                .ok_or(FlawKind::BadAffinityTimeout(written)),
+        )
+    });
+    Some(seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS))
 }
 
 fn cluster_ips(spec: &core::ServiceSpec, flaws: &mut Flaws) -> Vec<IpAddr> {

@@ -51,11 +51,7 @@ fn port(port: &discovery::EndpointPort, index: usize, flaws: &mut Flaws) -> Opti
     // A port without name or number is valid, and means nothing to a proxy.
     let name = port.name.as_deref()?;
     let number = port.port.filter(|&number| number != 0)?;
-    let protocol = match protocol(port.protocol.as_deref()) {
-        // The Service says so once; its slices would repeat it whenever a pod changes.
-        Err(FlawKind::Sctp) => return None,
-        other => other,
-    };
+    let protocol = protocol(port.protocol.as_deref());
     Some(SlicePort {
         name: name.into(),
         protocol: flaws.check(format_args!("ports.{index}.protocol"), protocol)?,
@@ -76,11 +72,20 @@ fn endpoint(
         return Err(FlawKind::SpecialAddress(address));
     }
     let conditions = endpoint.conditions.clone().unwrap_or_default();
+    let hints = endpoint.hints.as_ref();
+    let zones = hints
+        .and_then(|hints| hints.for_zones.as_deref())
+        .unwrap_or_default();
+    let nodes = hints
+        .and_then(|hints| hints.for_nodes.as_deref())
+        .unwrap_or_default();
     Ok(Endpoint {
         address,
         node_name: endpoint.node_name.as_deref().map(Into::into),
         ready: conditions.ready.unwrap_or(true),
         serving: conditions.serving.unwrap_or(true),
         terminating: conditions.terminating.unwrap_or(false),
+        for_zones: zones.iter().map(|zone| zone.name.as_str().into()).collect(),
+        for_nodes: nodes.iter().map(|node| node.name.as_str().into()).collect(),
     })
 }

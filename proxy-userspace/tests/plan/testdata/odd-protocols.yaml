@@ -1,4 +1,4 @@
-# An SCTP or unknown-protocol port affects only itself.
+# SCTP is served. A port of an unknown protocol affects only itself, even as the only one.
 apiVersion: v1
 kind: Service
 metadata:
@@ -22,3 +22,9 @@ ports:
   - {name: http, port: 8080}
 endpoints:
   - addresses: [10.244.1.1]
+---
+kind: Service
+metadata: {name: portless}
+spec:
+  clusterIP: 10.96.0.11
+  ports: [{port: 443, protocol: QUIC}]

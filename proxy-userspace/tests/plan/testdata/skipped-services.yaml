@@ -1,4 +1,4 @@
-# Headless and ExternalName Services and those of another proxy get no plan.
+# Headless and ExternalName Services get no plan. Of another proxy's, only the address is noted.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,0 +1,143 @@
+//! The `healthCheckNodePort`s, which tell load balancers whether this node has endpoints.
+
+mod server;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use tokio::sync::{mpsc, watch};
+
+use self::server::{Server, Subject};
+use super::Health;
+use crate::{
+    model::{Notice, ObjectName},
+    plan::{HealthCheck, IpFamily},
+};
+
+/// The state of one Service, as it is in the maps.
+pub struct CheckUpdate {
+    pub service: ObjectName,
+    pub uid: Option<Arc<str>>,
+    pub check: Option<HealthCheck>,
+}
+
+pub struct HealthChecks {
+    addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    health: watch::Receiver<Health>,
+    notices: mpsc::Sender<Notice>,
+    services: HashMap<ObjectName, Checked>,
+}
+
+struct Checked {
+    uid: Option<Arc<str>>,
+    check: watch::Sender<HealthCheck>,
+    servers: BTreeMap<SocketAddr, Server>,
+}
+
+impl HealthChecks {
+    /// `addresses` are those that have NodePorts.
+    pub fn new(
+        addresses: watch::Receiver<BTreeSet<IpAddr>>,
+        health: watch::Receiver<Health>,
+        notices: mpsc::Sender<Notice>,
+    ) -> Self {
+        Self {
+            addresses,
+            health,
+            notices,
+            services: HashMap::new(),
+        }
+    }
+
+    /// Runs until the sender of `updates` is dropped.
+    pub async fn follow(mut self, mut updates: mpsc::UnboundedReceiver<Vec<CheckUpdate>>) {
+        loop {
+            tokio::select! {
+                batch = updates.recv() => match batch {
+                    Some(batch) => self.update(batch).await,
+                    None => return,
+                },
+                Ok(()) = self.addresses.changed() => {
+                    self.rebind(self.services.keys().cloned().collect()).await;
+                }
+            }
+        }
+    }
+
+    async fn update(&mut self, batch: Vec<CheckUpdate>) {
+        let mut changed = Vec::new();
+        for CheckUpdate {
+            service,
+            uid,
+            check,
+        } in batch
+        {
+            if let Some(check) = check {
+                let checked = self
+                    .services
+                    .entry(service.clone())
+                    .or_insert_with(|| Checked {
+                        uid: None,
+                        check: watch::Sender::new(check.clone()),
+                        servers: BTreeMap::new(),
+                    });
+                checked.uid = uid;
+                checked.check.send_replace(check);
+                changed.push(service);
+            } else if let Some(gone) = self.services.remove(&service) {
+                for server in gone.servers.into_values() {
+                    server.stop().await;
+                }
+            }
+        }
+        self.rebind(changed).await;
+    }
+
+    /// Stops servers before it starts any, since a port can pass from one Service to another.
+    async fn rebind(&mut self, services: Vec<ObjectName>) {
+        let addresses = self.addresses.borrow().clone();
+        for service in &services {
+            let Some(checked) = self.services.get_mut(service) else {
+                continue;
+            };
+            let wanted = checked.sockets(&addresses);
+            let unwanted: Vec<_> = checked
+                .servers
+                .extract_if(.., |socket, _| !wanted.contains(socket))
+                .collect();
+            for (_, server) in unwanted {
+                server.stop().await;
+            }
+        }
+        for service in services {
+            let Some(checked) = self.services.get_mut(&service) else {
+                continue;
+            };
+            for socket in checked.sockets(&addresses) {
+                checked.servers.entry(socket).or_insert_with(|| {
+                    let subject = Subject {
+                        service: service.clone(),
+                        uid: checked.uid.clone(),
+                        check: checked.check.subscribe(),
+                        health: self.health.clone(),
+                    };
+                    Server::start(socket, subject, self.notices.clone())
+                });
+            }
+        }
+    }
+}
+
+impl Checked {
+    /// The port on those of `addresses` whose family the Service has.
+    fn sockets(&self, addresses: &BTreeSet<IpAddr>) -> BTreeSet<SocketAddr> {
+        let check = self.check.borrow();
+        (check.local_endpoints.keys())
+            .flat_map(|&family| IpFamily::among(family, addresses))
+            .map(|address| SocketAddr::new(address, check.port))
+            .collect()
+    }
+}

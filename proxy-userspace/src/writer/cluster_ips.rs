@@ -1,0 +1,141 @@
+//! Whose each ClusterIP is. The kernel rejects what matches no frontend on one of shunt's, so an
+//! address is shunt's only between the writing of its frontends and their removal.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
+
+use proxy_common::ClusterIpOwner;
+
+use super::{Entry, Key, Report, Store};
+use crate::{model::ObjectName, node::Destination};
+
+#[derive(Default)]
+struct Slot {
+    written: Option<ClusterIpOwner>,
+    /// More than one where an address passes from one Service to the next, or in manifests.
+    claims: Vec<(ObjectName, ClusterIpOwner)>,
+}
+
+impl Slot {
+    fn wanted(&self) -> Option<ClusterIpOwner> {
+        let owners = self.claims.iter().map(|&(_, owner)| owner);
+        owners.min_by_key(|&owner| owner != ClusterIpOwner::Shunt)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ClusterIps {
+    slots: HashMap<IpAddr, Slot>,
+    by_service: HashMap<ObjectName, Vec<(IpAddr, ClusterIpOwner)>>,
+    /// Those whose entry may differ from their claims.
+    unsettled: BTreeSet<IpAddr>,
+}
+
+impl ClusterIps {
+    /// Notes an entry that is in the map. The next pass removes it unless it is claimed.
+    pub fn adopt(&mut self, address: IpAddr, owner: ClusterIpOwner, report: &mut Report) {
+        self.touch(address).written = Some(owner);
+        report.note(None, destination(address, Some(owner)));
+    }
+
+    /// Replaces what `service` has claimed before.
+    pub fn claim(&mut self, service: &ObjectName, claims: &[(IpAddr, ClusterIpOwner)]) {
+        if self.by_service.get(service).map_or(&[][..], Vec::as_slice) == claims {
+            return;
+        }
+        for (address, _) in self.by_service.remove(service).unwrap_or_default() {
+            self.touch(address)
+                .claims
+                .retain(|(other, _)| other != service);
+        }
+        for &(address, owner) in claims {
+            self.touch(address).claims.push((service.clone(), owner));
+        }
+        if !claims.is_empty() {
+            self.by_service.insert(service.clone(), claims.to_vec());
+        }
+    }
+
+    fn touch(&mut self, address: IpAddr) -> &mut Slot {
+        self.unsettled.insert(address);
+        self.slots.entry(address).or_default()
+    }
+
+    /// Writes the addresses that are not, or no longer, shunt's.
+    pub fn release(&mut self, store: &mut impl Store, report: &mut Report) -> anyhow::Result<()> {
+        self.write(store, report, |slot| {
+            slot.wanted() != Some(ClusterIpOwner::Shunt)
+        })
+    }
+
+    /// Whether a write that failed has left the address shunt's, with no Service on it.
+    pub fn awaits_release(&self, address: IpAddr) -> bool {
+        self.slots.get(&address).is_some_and(|slot| {
+            slot.written == Some(ClusterIpOwner::Shunt) && slot.wanted() != slot.written
+        })
+    }
+
+    /// Writes the addresses that are shunt's, but for those of `unfinished` Services.
+    pub fn take(
+        &mut self,
+        store: &mut impl Store,
+        report: &mut Report,
+        unfinished: &BTreeSet<ObjectName>,
+    ) -> anyhow::Result<()> {
+        self.write(store, report, |slot| {
+            slot.wanted() == Some(ClusterIpOwner::Shunt)
+                && !slot
+                    .claims
+                    .iter()
+                    .any(|(service, _)| unfinished.contains(service))
+        })
+    }
+
+    /// Writes all that it can, and returns the first failure.
+    fn write(
+        &mut self,
+        store: &mut impl Store,
+        report: &mut Report,
+        is_due: impl Fn(&Slot) -> bool,
+    ) -> anyhow::Result<()> {
+        let mut due: Vec<_> = self.unsettled.iter().copied().collect();
+        due.retain(|address| is_due(&self.slots[address]));
+        let mut result = Ok(());
+        for address in due {
+            result = result.and(self.settle(store, report, address));
+        }
+        result
+    }
+
+    fn settle(
+        &mut self,
+        store: &mut impl Store,
+        report: &mut Report,
+        address: IpAddr,
+    ) -> anyhow::Result<()> {
+        let slot = self.slots.entry(address).or_default();
+        let wanted = slot.wanted();
+        if wanted != slot.written {
+            match wanted {
+                Some(owner) => store.put(&Entry::ClusterIp(address, owner))?,
+                None => store.delete(Key::ClusterIp(address))?,
+            }
+            report.note(
+                destination(address, slot.written),
+                destination(address, wanted),
+            );
+            slot.written = wanted;
+        }
+        if wanted.is_none() {
+            self.slots.remove(&address);
+        }
+        self.unsettled.remove(&address);
+        Ok(())
+    }
+}
+
+fn destination(address: IpAddr, owner: Option<ClusterIpOwner>) -> Option<Destination> {
+    (owner == Some(ClusterIpOwner::Shunt)).then_some(Destination::ClusterIp(address))
+}
