@@ -10,6 +10,8 @@ use ipnet::IpNet;
 use super::{Frontend, IpFamily};
 use crate::model::{External, ProxyMode, ServicePort};
 
+type Kind = fn(SocketAddr) -> Frontend;
+
 /// Each address once.
 pub(super) fn frontends(
     port: &ServicePort,
@@ -17,7 +19,7 @@ pub(super) fn frontends(
     external: &External,
     mode: ProxyMode,
 ) -> Vec<Frontend> {
-    let mut kinds: [(&[IpAddr], fn(SocketAddr) -> Frontend); 2] = [
+    let mut kinds: [(&[IpAddr], Kind); 2] = [
         (&external.load_balancer_ips, Frontend::LoadBalancer),
         (&external.ips, Frontend::ExternalIp),
     ];

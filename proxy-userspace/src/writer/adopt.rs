@@ -51,7 +51,7 @@ impl<S: Store> Writer<S> {
                         .insert(backend, serving);
                 }
                 Entry::Frontend(address, frontend) => {
-                    frontends.adopt(address, frontend, &mut report)
+                    frontends.adopt(address, frontend, &mut report);
                 }
                 Entry::ClusterIp(address, owner) => cluster_ips.adopt(address, owner, &mut report),
                 Entry::Range(owner, range) => {

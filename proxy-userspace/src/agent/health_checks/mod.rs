@@ -141,3 +141,6 @@ impl Checked {
             .collect()
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -69,7 +69,8 @@ pub async fn start(
                 }
             };
             tokio::join!(service_cidrs, publish(client.clone(), &node_name, notices));
-            pending().await
+            // The source goes on without either.
+            pending::<()>().await;
         };
         tokio::select! {
             () = follow(Api::<Service>::all(client.clone()), all(), &events) => {}
@@ -93,31 +94,4 @@ async fn read_kubeconfig(path: &Path) -> anyhow::Result<Config> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_broken_kubeconfig_is_named_but_not_quoted() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "users:\n- user: {token: hunter2}\n  name: [\n").unwrap();
-        let (events, _receiver) = tokio::sync::mpsc::channel(1);
-        let (_sender, notices) = tokio::sync::mpsc::channel(1);
-
-        let error = start(
-            Some(file.path()),
-            "node-a",
-            ProxyMode::Iptables,
-            events,
-            notices,
-        )
-        .await
-        .err()
-        .unwrap();
-        let message = format!("{error:#}");
-        assert!(message.contains(file.path().to_str().unwrap()), "{message}");
-        assert!(
-            message.contains("line 3") && !message.contains("hunter2"),
-            "{message}"
-        );
-    }
-}
+mod tests;

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
 
 use super::{FlawKind, Flaws, address::ranges, label, non_empty, parse_ip};
@@ -10,21 +11,22 @@ use crate::model::Node;
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 pub(in crate::source) fn node(node: &core::Node, flaws: &mut Flaws) -> Node {
-    let spec = node.spec.as_ref();
-    let pod_cidrs = match spec.and_then(|spec| spec.pod_cidrs.as_deref()) {
-        Some(all @ [_, ..]) => ranges(all, "spec.podCIDRs", flaws),
-        _ => {
-            let only = spec
-                .and_then(|spec| spec.pod_cidr.clone())
-                .filter(|text| !text.is_empty());
-            ranges(only.as_slice(), "spec.podCIDR", flaws)
-        }
-    };
     Node {
         addresses: addresses(node, flaws),
-        pod_cidrs,
+        pod_cidrs: node
+            .spec
+            .as_ref()
+            .map_or_else(Vec::new, |spec| pod_cidrs(spec, flaws)),
         zone: non_empty(label(&node.metadata, ZONE_LABEL)).map(Into::into),
     }
+}
+
+fn pod_cidrs(spec: &core::NodeSpec, flaws: &mut Flaws) -> Vec<IpNet> {
+    if let Some(all @ [_, ..]) = spec.pod_cidrs.as_deref() {
+        return ranges(all, "spec.podCIDRs", flaws);
+    }
+    let only = spec.pod_cidr.clone().filter(|text| !text.is_empty());
+    ranges(only.as_slice(), "spec.podCIDR", flaws)
 }
 
 /// The first address of each family, internal addresses before external ones.

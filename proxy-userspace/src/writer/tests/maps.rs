@@ -109,7 +109,7 @@ impl Model {
         for entry in self.entries.values() {
             match *entry {
                 Entry::Frontend(address, frontend) => {
-                    _ = view.frontends.insert(address, self.follow(frontend))
+                    view.frontends.insert(address, self.follow(frontend));
                 }
                 Entry::ClusterIp(address, owner) => _ = view.cluster_ips.insert(address, owner),
                 _ => {}
