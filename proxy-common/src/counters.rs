@@ -54,6 +54,18 @@ counters! {
     Refusal in RefusalCounts {
         /// Rejected: the Service port has no usable endpoint.
         NoEndpoints: no_endpoints,
+        /// Dropped: a traffic policy is Local, and no usable endpoint is on this node.
+        NoLocalEndpoints: no_local_endpoints,
+        /// Dropped: the client is outside the frontend's source ranges.
+        SourceNotAllowed: source_not_allowed,
+        /// Rejected: the ClusterIP has no such port or protocol.
+        UnknownPort: unknown_port,
+        /// Dropped: the address is in a ServiceCIDR, but no Service has it.
+        UnallocatedAddress: unallocated_address,
+        /// Dropped: a fragment for a ClusterIP came before its first. A copy waits for that.
+        EarlyFragment: early_fragment,
+        /// Dropped: IP fragmented an SCTP packet, so its checksum cannot follow a new port.
+        FragmentedSctp: fragmented_sctp,
         /// Reset: the packet continues a connection to a frontend, but its flow is gone.
         UnknownFlow: unknown_flow,
         /// Answered with "too big": the way to the backend has a smaller MTU.

@@ -15,8 +15,10 @@ mod flow;
 mod lifecycle;
 pub mod limits;
 mod node;
+mod policy;
 mod ports;
 mod protocol;
+pub mod sctp;
 mod service;
 mod tuple;
 
@@ -26,7 +28,8 @@ pub use checksum::Sum;
 pub use counters::{Counters, FlowEvent, Path, Refusal};
 pub use flow::{Delivery, Direction, Flow, Translation};
 pub use lifecycle::{Closing, Half, Phase, Segment, Sighting};
-pub use node::{Device, Facing, Mac, Settings};
+pub use node::{Device, Facing, Mac, NodeAddress, PodTest, Settings};
+pub use policy::{Client, Treatment};
 pub use ports::PortPool;
 pub use protocol::Protocol;
 pub use service::{

@@ -5,7 +5,8 @@
 
 use crate::{Address, Direction, Flow, Mac, Protocol};
 
-/// The parts of a TCP header that move a flow along. All zero for other protocols.
+/// The parts of a TCP header that move a flow along. SCTP is read into the same terms; UDP has
+/// all zero.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Segment {
@@ -161,7 +162,7 @@ impl<A: Address> Flow<A> {
 
     fn observe_handshake(&mut self, sighting: &Sighting) -> bool {
         let segment = &sighting.segment;
-        let tcp = self.protocol == Protocol::Tcp;
+        let udp = self.protocol == Protocol::Udp;
         if sighting.direction == Direction::Request {
             // The right number shows that the client got the SYN-ACK; a blind flood cannot.
             let acknowledged = segment
@@ -169,13 +170,13 @@ impl<A: Address> Flow<A> {
                 .wrapping_sub(self.replies.initial_sequence);
             let proves = segment.control() & !Segment::FIN == Segment::ACK
                 && acknowledged.wrapping_sub(1) < FIRST_FLIGHT;
-            let confirms = self.replies.answered && (proves || !tcp);
+            let confirms = self.replies.answered && (proves || udp);
             if confirms {
                 self.requests.answered = true;
             }
             return confirms;
         }
-        let answers = !tcp || segment.control() == Segment::SYN | Segment::ACK;
+        let answers = udp || segment.control() == Segment::SYN | Segment::ACK;
         let is_news = answers
             && !(self.replies.answered && self.replies.initial_sequence == segment.sequence);
         if is_news {

@@ -17,6 +17,10 @@ pub const KEYS_PER_FLOW: usize = 3;
 pub const EVICTION_CANDIDATES: usize = FLOWS / 2;
 pub const BYSTANDERS: usize = 1 << 16;
 pub const FRAGMENTED_DATAGRAMS: usize = 1 << 12;
+/// Fragments that came before their first.
+pub const HELD_FRAGMENTS: usize = 64;
+/// Clients of Service ports with ClientIP affinity.
+pub const AFFINITIES: usize = 1 << 15;
 
 pub const DEVICES: usize = 1 << 14;
 pub const NODE_ADDRESSES: usize = 1 << 14;

@@ -1,6 +1,6 @@
 //! What the programs know of the node: its devices and its settings.
 
-use crate::{Address, Ipv4, Ipv6, PortPool};
+use crate::{Ipv4, Ipv6, PortPool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
@@ -42,26 +42,53 @@ pub struct Device {
     pub facing: Facing,
     /// Whether XDP may send from this device.
     pub xdp: bool,
+    /// Whether what comes in here is a pod's, under [`PodTest::Device`].
+    pub brings_pods: bool,
+    pub padding: [u8; 7],
+}
+
+/// Stored under each of the node's own addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct NodeAddress {
+    pub node_ports: bool,
+}
+
+/// How a pod's packet is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u8)]
+pub enum PodTest {
+    /// Nothing is a pod's, and no ClusterIP flow is masqueraded for its origin.
+    Never,
+    /// By its source, in [`Settings::pod_network`].
+    Range,
+    /// By [`Device::brings_pods`].
+    Device,
 }
 
 /// One per IP family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
+
 pub struct Settings<A> {
     pub pod_network: A,
     pub pod_mask: A,
     pub source_ports: PortPool,
-    /// Whether `pod_network` is known. Without it, no ClusterIP flow is masqueraded for its origin.
-    pub detects_pods: bool,
-    pub padding: [u8; 7],
+    /// The index of `shunt0`, or zero without it.
+    pub own_device: u32,
+    /// Set on requests while they cross the stack.
+    pub request_mark: u32,
+    pub pod_test: PodTest,
+    pub masquerade_all: bool,
+    pub localhost_node_ports: bool,
+    /// Whether [`RangeSet::NodePortClients`](crate::RangeSet::NodePortClients) applies.
+    pub restricts_node_ports: bool,
+    /// Whether the node has outbound IPsec policies.
+    pub ipsec: bool,
+    pub padding: [u8; 3],
 }
 
-impl<A: Address> Settings<A> {
-    /// Whether a ClusterIP's reply to this client might not come back through the node by itself.
-    pub fn is_outsider(&self, client: A) -> bool {
-        self.detects_pods && client.masked(self.pod_mask) != self.pod_network
-    }
-}
-
-const _: () = assert!(size_of::<Device>() == 32 && size_of::<Settings<Ipv6>>() == 48);
+const _: () = assert!(size_of::<Device>() == 40 && size_of::<Settings<Ipv6>>() == 56);

@@ -183,6 +183,8 @@ pub enum RangeSet {
     NodePortClients,
     /// Where an address without an owner is dropped.
     ServiceCidrs,
+    /// The destinations of the node's outbound IPsec policies.
+    IpsecPeers,
 }
 
 /// A key of the prefix trie that holds every set of address ranges, for both families.

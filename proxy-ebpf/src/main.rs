@@ -32,36 +32,37 @@ use crate::kernel::{Skb, XdpFrame};
 #[expect(clippy::cast_possible_truncation, reason = "it is 14")]
 const ETHERNET: u16 = EthHdr::LEN as u16;
 
-#[classifier]
-fn shunt_ingress(context: TcContext) -> i32 {
-    hooks::ingress::run(Skb::new(&context), ETHERNET).into()
+/// Each tc program comes twice: for Ethernet, and for devices whose packets begin with IP.
+macro_rules! classifiers {
+    ($($ethernet:ident, $ip:ident: $run:path;)*) => {$(
+        #[classifier]
+        fn $ethernet(context: TcContext) -> i32 {
+            $run(Skb::new(context), ETHERNET).into()
+        }
+
+        #[classifier]
+        fn $ip(context: TcContext) -> i32 {
+            $run(Skb::new(context), 0).into()
+        }
+    )*};
 }
 
-#[classifier]
-fn shunt_egress(context: TcContext) -> i32 {
-    hooks::egress::run(Skb::new(&context), ETHERNET).into()
-}
-
-/// For devices whose packets have no Ethernet header.
-#[classifier]
-fn shunt_ip_in(context: TcContext) -> i32 {
-    hooks::ingress::run(Skb::new(&context), 0).into()
-}
-
-#[classifier]
-fn shunt_ip_out(context: TcContext) -> i32 {
-    hooks::egress::run(Skb::new(&context), 0).into()
+classifiers! {
+    shunt_ingress, shunt_ingress_ip: hooks::ingress::run;
+    shunt_egress, shunt_egress_ip: hooks::egress::run;
+    shunt_early, shunt_early_ip: hooks::shared::run_early;
+    shunt_late, shunt_late_ip: hooks::shared::run_late;
 }
 
 #[xdp(frags)]
 fn shunt_xdp(context: XdpContext) -> u32 {
-    hooks::xdp::run(XdpFrame::new(&context))
+    hooks::xdp::run(XdpFrame::new(context))
 }
 
 /// Attached to nothing: the agent runs it for each flow that it finds idle.
 #[classifier]
 fn shunt_expire(context: TcContext) -> i32 {
-    hooks::expire::run(Skb::new(&context)).into()
+    hooks::expire::run(Skb::new(context)).into()
 }
 
 #[panic_handler]

@@ -3,10 +3,11 @@
 //! It lives in a per-CPU map: IPv6 flows would not fit the stack, and the verifier, which tracks
 //! every stack slot but no map value, can merge paths that differ only here.
 
-use proxy_common::{Flow, Frontend, FrontendKey, Refusal, Sighting, Tuple};
+use proxy_common::{Client, Flow, Frontend, FrontendKey, Refusal, Sighting, Treatment, Tuple};
 
 use crate::{
-    flows::{Claim, Seen},
+    flows::{Claim, Origin, Seen},
+    hooks::shared::OpenChains,
     kernel::Route,
     packet::{Network, Packet, RateLimit},
 };
@@ -23,6 +24,9 @@ pub struct Scratch<A> {
     pub other: Flow<A>,
     /// What the packet's tuple is to become.
     pub target: Tuple<A>,
+    pub origin: Origin,
+    pub client: Client,
+    pub treatment: Treatment,
     pub frontend_key: FrontendKey<A>,
     pub frontend: Frontend,
     pub choice: Result<(), Refusal>,
@@ -30,6 +34,7 @@ pub struct Scratch<A> {
     pub bystander: Seen,
     pub claim: Claim,
     pub route: Route,
-    /// The one field that outlasts a packet.
+    /// This field and the next outlast a packet.
     pub icmp_rate: RateLimit,
+    pub open_chains: OpenChains,
 }

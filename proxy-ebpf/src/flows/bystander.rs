@@ -13,6 +13,13 @@ pub struct Seen {
     pub cleared: bool,
 }
 
+impl Seen {
+    pub(super) const NEVER: Self = Self {
+        role: Role::Unknown,
+        cleared: false,
+    };
+}
+
 #[inline(always)]
 fn live_entry<'a, A: Family>(scratch: &Scratch<A>, tuple: Tuple<A>) -> Option<&'a mut Bystander> {
     let protocol = scratch.packet.protocol;
@@ -30,10 +37,7 @@ pub(super) fn uses<A: Family>(scratch: &Scratch<A>, tuple: Tuple<A>) -> bool {
 /// Sets `scratch.bystander`, and keeps the packet's flow alive if it is known.
 #[inline(never)]
 pub(super) fn recognize<A: Family>(scratch: &mut Scratch<A>) {
-    scratch.bystander = Seen {
-        role: Role::Unknown,
-        cleared: false,
-    };
+    scratch.bystander = Seen::NEVER;
     let (tuple, sighting) = (&scratch.packet.tuple, &scratch.sighting);
     if !sighting.segment.is_opening()
         && let Some(entry) = live_entry(scratch, *tuple)

@@ -70,7 +70,7 @@ pub(super) fn claim<A: Family>(scratch: &mut Scratch<A>) -> Claimed {
 fn choose_ports<A: Family>(scratch: &mut Scratch<A>, attempt: u32) -> bool {
     let (claim, flow) = (&scratch.claim, &mut scratch.flow);
     if claim.is_masqueraded || claim.stack_clashed || claim.wire_clashed {
-        let Some(settings) = A::settings().get(0) else {
+        let Some(settings) = maps::settings::<A>() else {
             return false;
         };
         let port = settings.source_ports.candidate(claim.seed, attempt);

@@ -2,7 +2,7 @@
 
 use proxy_common::{Delivery, Direction, Protocol, Refusal, Role, ServiceId, Side};
 
-use super::{Origin, Outcome, bystander, open::open, service, table};
+use super::{Origin, Outcome, Seen, bystander, open::open, service, table};
 use crate::{
     kernel::{Frame, LOOPBACK, Route, Skb, accelerated, maps},
     packet::Family,
@@ -12,41 +12,55 @@ use crate::{
 /// For a packet as it comes off the wire.
 #[inline(always)]
 pub fn arriving<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>, origin: Origin) -> Outcome {
-    if returning(scratch) == Outcome::Known {
+    scratch.origin = origin;
+    if is_known_on_wire(scratch) {
         return Outcome::Known;
     }
-    if !scratch.packet.has_ports() {
+    // Whatever arrives on `lo` has just passed its egress, which opens the flows.
+    if !scratch.packet.has_ports() || frame.device() == LOOPBACK {
         return Outcome::Bystander;
     }
     if origin == Origin::Xdp {
         // tc sees what XDP passes on, and does the bookkeeping for bystanders.
         let mid_stream =
-            scratch.packet.protocol == Protocol::Tcp && !scratch.sighting.segment.is_opening();
+            scratch.packet.protocol != Protocol::Udp && !scratch.sighting.segment.is_opening();
         if mid_stream || !service::find_frontend(scratch) {
             return Outcome::Bystander;
         }
     }
     if is_newcomer_at_ingress(scratch) {
-        open(frame, scratch, origin)
+        open(frame, scratch)
     } else {
         Outcome::Bystander
     }
 }
 
-/// For a packet off the wire that may belong to a flow, but cannot open one.
+/// Whether a packet off the wire is a reply that ingress must change.
 #[inline(always)]
-pub fn returning<A: Family>(scratch: &mut Scratch<A>) -> Outcome {
-    if table::find(scratch, Side::Wire) && continues(scratch, Side::Wire) {
-        Outcome::Known
-    } else {
-        Outcome::Bystander
-    }
+pub fn is_reply_to_restore<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    scratch.origin = Origin::Ingress;
+    scratch.packet.has_tuple()
+        && table::find(scratch, Side::Wire)
+        && scratch.sighting.direction == Direction::Reply
+        && scratch.flow.delivery != Delivery::Reentered
+        && scratch.flow.stack_tuple() != scratch.flow.backend_tuple()
+        && continues(scratch, Side::Wire)
+}
+
+#[inline(always)]
+fn is_known_on_wire<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    scratch.packet.has_tuple() && table::find(scratch, Side::Wire) && continues(scratch, Side::Wire)
 }
 
 /// For a packet as the stack hands it to a device.
 #[inline(always)]
 pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
-    if table::find(scratch, Side::Stack) {
+    scratch.origin = if skb.arrival_device() == 0 {
+        Origin::Node
+    } else {
+        Origin::Forwarded
+    };
+    if scratch.packet.has_tuple() && table::find(scratch, Side::Stack) {
         if accelerated() && scratch.flow.half(scratch.sighting.direction).exit_device == 0 {
             qualify_for_short_cut(skb, scratch);
         }
@@ -54,19 +68,8 @@ pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
             return Outcome::Known;
         }
     }
-    if !scratch.packet.has_ports() {
-        return Outcome::Bystander;
-    }
     match judge_at_egress(skb, scratch) {
-        Outcome::Opened => open(
-            skb,
-            scratch,
-            if skb.arrival_device() == 0 {
-                Origin::Node
-            } else {
-                Origin::Forwarded
-            },
-        ),
+        Outcome::Opened => open(skb, scratch),
         outcome => outcome,
     }
 }
@@ -130,34 +133,62 @@ fn is_newcomer_at_ingress<A: Family>(scratch: &mut Scratch<A>) -> bool {
     false
 }
 
-/// The same at egress, where the clash to fear is with a reply that a flow waits for.
-/// [`Outcome::Opened`] asks for a flow.
+/// The same at egress, where the clash to fear is with a reply that a flow waits for, and which is
+/// the last chance to stop a packet for a ClusterIP. [`Outcome::Opened`] asks for a flow.
 #[inline(never)]
 fn judge_at_egress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
-    bystander::recognize(scratch);
-    let is_unchecked = !scratch.bystander.cleared && scratch.bystander.role != Role::Answerer;
-    if may_open(scratch) {
-        if service::find_frontend(scratch) {
+    let has_ports = scratch.packet.has_ports();
+    scratch.bystander = Seen::NEVER;
+    if has_ports {
+        bystander::recognize(scratch);
+    }
+    let may_open = has_ports && may_open(scratch);
+    if scratch.bystander.cleared || scratch.bystander.role == Role::Answerer {
+        // A UDP flow can be older than its Service.
+        return if may_open && service::find_frontend(scratch) {
+            Outcome::Opened
+        } else {
+            Outcome::Bystander
+        };
+    }
+
+    // On `lo`, ingress comes next, and the node's own stack answers stray packets.
+    let is_looped = skb.device() == LOOPBACK;
+    if !is_looped && is_known_on_wire(scratch) {
+        return Outcome::Untranslated;
+    }
+    if has_ports && service::find_frontend(scratch) {
+        if may_open {
             return Outcome::Opened;
         }
-        if is_unchecked
-            && table::is_held(scratch, Side::Wire, scratch.packet.tuple.reversed(), true)
-        {
-            let is_its_second_crossing = scratch.other.delivery == Delivery::Reentered;
-            return if is_its_second_crossing {
-                Outcome::Bystander
-            } else {
-                Outcome::Opened
-            };
+        if !is_looped {
+            return Outcome::Refused(Refusal::UnknownFlow);
         }
-    } else if is_unchecked && skb.device() != LOOPBACK && service::find_frontend(scratch) {
-        // On `lo`, the node's own stack answers with the reset.
-        return Outcome::Refused(Refusal::UnknownFlow);
     }
-    if is_unchecked {
+    if let Err(reason) = service::check_unclaimed(scratch) {
+        return Outcome::Refused(reason);
+    }
+    if may_open && is_reply_awaited(scratch) {
+        let came_back = maps::settings::<A>()
+            .is_some_and(|settings| settings.own_device == skb.arrival_device());
+        let is_its_second_crossing = scratch.other.delivery == Delivery::Reentered
+            || (came_back && scratch.origin == Origin::Forwarded);
+        return if is_its_second_crossing {
+            Outcome::Bystander
+        } else {
+            Outcome::Opened
+        };
+    }
+    if has_ports {
         bystander::record(scratch, true);
     }
     Outcome::Bystander
+}
+
+/// Whether another flow, then in `scratch.other`, would take this packet's reply for its own.
+#[inline(never)]
+fn is_reply_awaited<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    table::is_held(scratch, Side::Wire, scratch.packet.tuple.reversed(), true)
 }
 
 /// This packet crossed the stack and kept its tuple, so policy allows the flow and nothing else
@@ -166,6 +197,10 @@ fn judge_at_egress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
 fn qualify_for_short_cut<A: Family>(skb: Skb, scratch: &mut Scratch<A>) {
     let (packet, flow) = (&scratch.packet, &scratch.flow);
     if flow.is_caught() || flow.service == ServiceId::NONE || skb.arrival_device() == 0 {
+        return;
+    }
+    // Such a reply may yet be sent to another device.
+    if scratch.sighting.direction == Direction::Reply && skb.device() != flow.first_device {
         return;
     }
     let arrival = maps::routed_as(skb.arrival_device());

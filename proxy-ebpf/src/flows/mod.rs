@@ -1,15 +1,18 @@
 //! What a packet is: part of a flow, the start of one, or none of shunt's business.
 
+mod affinity;
 mod bystander;
 mod claim;
 mod classify;
 mod open;
+mod select;
 mod service;
 pub mod table;
 
+pub use affinity::{Affinity, AffinityKey};
 pub use bystander::Seen;
 pub use claim::Claim;
-pub use classify::{arriving, leaving, returning};
+pub use classify::{arriving, is_reply_to_restore, leaving};
 use proxy_common::Refusal;
 pub use table::Candidate;
 
@@ -19,6 +22,8 @@ pub enum Outcome {
     Known,
     /// The same, and the packet is the flow's first.
     Opened,
+    /// At egress: the same, but the packet still has the tuple that it had on the wire.
+    Untranslated,
     Bystander,
     Refused(Refusal),
 }

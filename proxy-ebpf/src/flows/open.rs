@@ -2,14 +2,13 @@
 
 use aya_log_ebpf::debug;
 use proxy_common::{
-    Delivery, Direction, Facing, Flow, FlowEvent, FrontendKind, Half, Refusal, ServiceId, Side,
-    Tuple,
+    Client, Delivery, Direction, Facing, Flow, FlowEvent, Half, Refusal, ServiceId, Side, Tuple,
 };
 
 use super::{
     Origin, Outcome,
     claim::{self, Claimed},
-    service, table,
+    select, table,
 };
 use crate::{
     kernel::{
@@ -24,16 +23,12 @@ use crate::{
 /// Opens a flow to `scratch.frontend` or, if that names no Service, one that only moves the
 /// packet's source port out of another flow's way.
 #[inline(never)]
-pub(super) fn open<A: Family>(
-    frame: impl Frame,
-    scratch: &mut Scratch<A>,
-    origin: Origin,
-) -> Outcome {
-    let at_egress = matches!(origin, Origin::Node | Origin::Forwarded);
+pub(super) fn open<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Outcome {
+    let at_egress = matches!(scratch.origin, Origin::Node | Origin::Forwarded);
     begin(scratch, frame.device(), at_egress);
     if scratch.frontend.service != ServiceId::NONE
         && let Err(reason) =
-            service::choose_backend(scratch).and_then(|()| choose_way(frame, scratch, origin))
+            select::choose_backend(frame, scratch).and_then(|()| choose_way(frame, scratch))
     {
         return Outcome::Refused(reason);
     }
@@ -84,32 +79,27 @@ fn begin<A: Family>(scratch: &mut Scratch<A>, device: u32, at_egress: bool) {
 
 /// Whether the backend's reply would miss this node, or its own socket, if it saw the client.
 #[inline(always)]
-fn needs_masquerade<A: Family>(scratch: &Scratch<A>, origin: Origin) -> bool {
-    let client = scratch.flow.client.address;
-    scratch.frontend.kind == FrontendKind::NodePort
-        || client == scratch.flow.backend.address
-        || A::settings().get(0).is_some_and(|settings| settings.is_outsider(client))
+fn needs_masquerade<A: Family>(scratch: &Scratch<A>) -> bool {
+    scratch.treatment.masquerade
+        || scratch.flow.client.address == scratch.flow.backend.address
         // The node chose its source address for the way to the frontend, not to the backend.
-        || (origin == Origin::Node && !scratch.backend_is_local)
+        || (scratch.client == Client::Node && !scratch.backend_is_local)
 }
 
 /// Sets the flow's delivery and its source address.
 #[inline(never)]
-fn choose_way<A: Family>(
-    frame: impl Frame,
-    scratch: &mut Scratch<A>,
-    origin: Origin,
-) -> Result<(), Refusal> {
+fn choose_way<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Result<(), Refusal> {
+    let origin = scratch.origin;
     if A::addresses().contains(&scratch.flow.backend.address) {
         match origin {
-            Origin::Node => scratch.flow.delivery = Delivery::Looped,
+            Origin::Node => loop_back(scratch),
             Origin::Forwarded => reenter(scratch),
             Origin::Ingress | Origin::Xdp => {}
         }
         return Ok(());
     }
 
-    let masquerade = needs_masquerade(scratch, origin);
+    let masquerade = needs_masquerade(scratch);
     let arrival = match origin {
         Origin::Node => LOOPBACK,
         _ => maps::routed_as(frame.arrival_device()),
@@ -169,6 +159,16 @@ fn choose_way<A: Family>(
         }
     }
     Ok(())
+}
+
+#[inline(always)]
+fn loop_back<A: Family>(scratch: &mut Scratch<A>) {
+    scratch.flow.delivery = Delivery::Looped;
+    // A backend may trust localhost more than a Service's clients.
+    if scratch.flow.client.address.is_localhost() {
+        scratch.flow.source.address = scratch.flow.backend.address;
+        scratch.claim.is_masqueraded = true;
+    }
 }
 
 /// The packet will come in again where it was about to leave. Of all sources, only the frontend

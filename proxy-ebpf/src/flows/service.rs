@@ -1,97 +1,77 @@
-//! Reading the Service maps.
-
-use core::ops::ControlFlow::{Break, Continue};
+//! What the Service maps say of a packet's destination.
 
 use proxy_common::{
-    BackendKey, Endpoint, Frontend, FrontendKey, FrontendKind, Refusal, ServiceId, ServingKey,
+    ClusterIpOwner, Endpoint, Frontend, FrontendKey, FrontendKind, RangeSet, Refusal, ServiceId,
+    ServingKey,
 };
 
+use super::Origin;
 use crate::{
-    kernel::{
-        maps::{self, Table},
-        random, repeat,
-    },
-    packet::Family,
+    kernel::maps::{self, Table},
+    packet::{Family, Kind},
     scratch::Scratch,
 };
+
+const NO_FRONTEND: Frontend = Frontend::new(ServiceId::NONE, FrontendKind::ClusterIp, false);
 
 /// Sets `scratch.frontend` to what the packet is addressed to, if that is a frontend.
 #[inline(never)]
 pub(super) fn find_frontend<A: Family>(scratch: &mut Scratch<A>) -> bool {
     let Endpoint { address, port } = scratch.packet.tuple.destination;
-    scratch.frontend = Frontend::new(ServiceId::NONE, FrontendKind::ClusterIp, false);
+    scratch.frontend = NO_FRONTEND;
     // That address stands for NodePorts in the map.
     if address == A::UNSPECIFIED {
         return false;
     }
     scratch.frontend_key = FrontendKey::new(address, port, scratch.packet.protocol);
     if read_frontend(scratch) {
-        return true;
+        // A node that holds a ClusterIP itself, as NodeLocal DNSCache has it, means to answer there.
+        if scratch.frontend.kind != FrontendKind::ClusterIp
+            || !A::addresses().contains(&scratch.frontend_key.address)
+        {
+            return true;
+        }
+        scratch.frontend = NO_FRONTEND;
+        return false;
     }
+    let has_node_ports = if address.is_localhost() {
+        scratch.origin == Origin::Node
+            && maps::settings::<A>().is_some_and(|settings| settings.localhost_node_ports)
+    } else {
+        A::addresses()
+            .entry(&scratch.frontend_key.address)
+            .is_some_and(|address| address.node_ports)
+    };
     scratch.frontend_key.address = A::UNSPECIFIED;
-    A::addresses().contains(&scratch.packet.tuple.destination.address) && read_frontend(scratch)
+    has_node_ports && read_frontend(scratch)
 }
 
 #[inline(always)]
-fn read_frontend<A: Family>(scratch: &mut Scratch<A>) -> bool {
+pub(super) fn read_frontend<A: Family>(scratch: &mut Scratch<A>) -> bool {
     A::frontends()
         .copy(&scratch.frontend_key)
         .map(|frontend| scratch.frontend = frontend)
         .is_some()
 }
 
-/// Gives the flow a backend of `scratch.frontend`, uniformly at random.
+/// For a packet that matches no frontend: whether it must not leave the node all the same.
 #[inline(never)]
-pub(super) fn choose_backend<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refusal> {
-    repeat(4, |_| {
-        scratch.choice = try_to_choose(scratch);
-        if scratch.choice == Err(Refusal::Contended) {
-            Continue(())
-        } else {
-            Break(())
+pub(super) fn check_unclaimed<A: Family>(scratch: &Scratch<A>) -> Result<(), Refusal> {
+    let destination = &scratch.packet.tuple.destination.address;
+    let refusal = match A::cluster_ips().entry(destination) {
+        Some(ClusterIpOwner::Shunt) if scratch.packet.kind == Kind::EarlyFragment => {
+            Refusal::EarlyFragment
         }
-    });
-    scratch.choice
-}
-
-/// The agent frees a list right after switching from it, and the kernel reuses freed entries at
-/// once. So a choice counts only if what led to it still stands afterwards.
-#[inline(never)]
-fn try_to_choose<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refusal> {
-    let frontend = scratch.frontend;
-    let Some(service) = maps::services.copy(&frontend.service) else {
-        // A Service that was deleted just now has no endpoints.
-        return Err(if read_frontend(scratch) {
-            Refusal::Contended
-        } else {
-            Refusal::NoEndpoints
-        });
-    };
-    let slot = ((u64::from(random()) * u64::from(service.cluster_backends)) >> 32) as u32;
-    let key = BackendKey {
-        service: frontend.service,
-        generation: service.generation,
-        slot,
-    };
-    let choice = match A::backends().entry(&key) {
-        Some(backend) => {
-            scratch.flow.service = frontend.service;
-            scratch.flow.backend = backend.endpoint();
-            scratch.backend_is_local = backend.local;
-            Ok(())
+        Some(ClusterIpOwner::Shunt) => Refusal::UnknownPort,
+        None if maps::is_in_ranges(RangeSet::ServiceCidrs, ServiceId::NONE, destination) => {
+            Refusal::UnallocatedAddress
         }
-        None if service.cluster_backends == 0 => Err(Refusal::NoEndpoints),
-        None => Err(Refusal::Contended),
+        Some(ClusterIpOwner::OtherProxy) | None => return Ok(()),
     };
-    let stands = read_frontend(scratch)
-        && scratch.frontend == frontend
-        && maps::services
-            .entry(&frontend.service)
-            .is_some_and(|now| *now == service);
-    if stands {
-        choice
+    if A::addresses().contains(destination) {
+        Ok(())
     } else {
-        Err(Refusal::Contended)
+        Err(refusal)
     }
 }
 

@@ -97,7 +97,7 @@ fn remove_key<A: Family>(flow: &Flow<A>, key: Key) {
             .entry(&key)
             .is_some_and(|entry| entry.id == flow.id)
     {
-        _ = A::flows().remove(&key);
+        _ = A::flows().remove(key);
     }
 }
 

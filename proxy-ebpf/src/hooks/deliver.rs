@@ -1,17 +1,18 @@
-//! Taking a translated packet somewhere else than the stack would.
+//! Translating a packet under tc, and taking it somewhere else than the stack would.
 
 use core::mem::offset_of;
 
 use network_types::eth::EthHdr;
-use proxy_common::{Mac, Refusal};
+use proxy_common::{Mac, Refusal, Side, Translation};
 
 use crate::{
     ETHERNET,
+    flows::Origin,
     kernel::{
         Frame, LOOPBACK, Note, Route, Skb, Verdict,
         maps::{self, Table},
     },
-    packet::Family,
+    packet::{Family, Kind, release_held, rewrite},
     scratch::Scratch,
 };
 
@@ -22,6 +23,33 @@ const SOURCE: usize = offset_of!(EthHdr, src_addr);
 pub fn dropped(reason: Refusal) -> Verdict {
     maps::count_refusal(reason);
     Verdict::DROP
+}
+
+/// Rewrites the packet. If it is a first fragment, those that overtook it get their turn too.
+#[inline(never)]
+pub fn translate<A: Family>(
+    skb: Skb,
+    scratch: &mut Scratch<A>,
+    translation: Translation,
+) -> Result<(), Refusal> {
+    rewrite(skb, scratch, translation)?;
+    let (old, new) = (&scratch.packet.tuple, &scratch.target);
+    // With the same addresses, they were right as they went on.
+    if scratch.packet.kind == Kind::FirstFragment
+        && (old.source.address != new.source.address
+            || old.destination.address != new.destination.address)
+    {
+        release_held(
+            skb,
+            scratch,
+            if scratch.origin == Origin::Ingress {
+                Side::Wire
+            } else {
+                Side::Stack
+            },
+        );
+    }
+    Ok(())
 }
 
 /// Out along `scratch.route`.
@@ -53,9 +81,9 @@ pub fn into_stack<A: Family>(skb: Skb, scratch: &Scratch<A>, device: u32) -> Ver
         Some(()) => skb.arrive_at(
             device,
             if device == LOOPBACK {
-                Note::Local
+                Note::LOCAL
             } else {
-                Note::Entering
+                Note::ENTERING
             },
         ),
         None => dropped(Refusal::RewriteFailed),
@@ -73,7 +101,7 @@ pub fn back_out<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Verdict {
         ethernet.set_mac(DESTINATION, ethernet.mac(SOURCE));
         ethernet.set_mac(SOURCE, ours);
     }
-    skb.send_from(skb.device())
+    skb.send_from(skb.device(), Note::LEAVING)
 }
 
 #[inline(always)]

@@ -1,112 +1,126 @@
 //! tc ingress: a request gets its backend, and a reply its client back.
 
-use proxy_common::{Delivery, Direction, Facing, Path, Refusal, Side, Translation};
+use proxy_common::{Delivery, Direction, Path, ServiceId, Side, Translation};
 
-use super::{by_family, deliver, refuse::refuse};
+use super::{by_family, deliver, ipsec, refuse::refuse, short_cut};
 use crate::{
     flows::{self, Origin, Outcome},
-    kernel::{
-        Frame, LOOPBACK, Note, Reach, Route, Skb, Verdict, accelerated,
-        maps::{self, Table},
-    },
-    packet::{Family, Kind, count_hop, parse, rewrite},
+    kernel::{Frame, LOOPBACK, Note, Reach, Route, Skb, Verdict, accelerated, maps},
+    packet::{Family, Kind, hold, parse, replay},
     scratch::Scratch,
 };
 
 #[inline(always)]
 pub fn run(skb: Skb, ip_offset: u16) -> Verdict {
-    match skb.take_note() {
-        Some(Note::Entering) => Verdict::CONTINUE,
-        Some(Note::Local) if skb.device() == LOOPBACK => skb.loop_back(),
-        _ => by_family!(skb.ether_type(), translate(skb, ip_offset), else Verdict::CONTINUE),
+    if let Some(verdict) = obey(skb, skb.take_note()) {
+        return verdict;
+    }
+    by_family!(skb.ether_type(), translate(skb, ip_offset), else Verdict::CONTINUE)
+}
+
+/// The verdict for a packet that one of our own hooks has sent here.
+#[inline(always)]
+pub(super) fn obey(skb: Skb, note: Note) -> Option<Verdict> {
+    if let Some(slot) = note.replay_slot() {
+        return Some(by_family!(skb.ether_type(), replay(skb, slot), else Verdict::DROP));
+    }
+    match note {
+        Note::ENTERING => Some(Verdict::CONTINUE),
+        Note::LOCAL if skb.device() == LOOPBACK => Some(skb.loop_back()),
+        _ => None,
     }
 }
 
 #[inline(never)]
-fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
+pub(super) fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
     if parse(skb, scratch, ip_offset, Side::Wire).is_none()
         || scratch.packet.kind == Kind::IcmpRedirect
     {
         return Verdict::CONTINUE;
     }
-    // Whatever arrives on `lo` has just passed its egress, which opens the flows.
-    let outcome = if skb.device() == LOOPBACK {
-        flows::returning(scratch)
-    } else {
-        flows::arriving(skb, scratch, Origin::Ingress)
-    };
-    match outcome {
-        Outcome::Bystander => return Verdict::CONTINUE,
-        Outcome::Refused(reason) => return refuse(skb, scratch, reason, Side::Wire),
-        Outcome::Known | Outcome::Opened => {}
+    if scratch.packet.kind == Kind::EarlyFragment {
+        hold(skb, scratch, Side::Wire);
     }
+    match flows::arriving(skb, scratch, Origin::Ingress) {
+        Outcome::Bystander | Outcome::Untranslated => Verdict::CONTINUE,
+        Outcome::Refused(reason) => refuse(skb, scratch, reason, Side::Wire),
+        // Conntrack saw the request's second crossing, so it must see the reply. Egress takes it.
+        Outcome::Known if scratch.flow.delivery == Delivery::Reentered => Verdict::CONTINUE,
+        outcome @ (Outcome::Known | Outcome::Opened) => {
+            pass_on(skb, scratch, outcome == Outcome::Opened)
+        }
+    }
+}
 
-    if accelerated() && scratch.flow.is_short_cut() && scratch.packet.is_plain() {
-        let reach = route_onward(
-            skb,
-            scratch,
-            scratch.packet.length_on_wire(skb.segment_size()),
-        );
-        if reach.has_device() {
-            return short_cut(skb, scratch, reach);
+/// For a packet whose flow is in the scratch.
+#[inline(never)]
+pub(super) fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>, is_first: bool) -> Verdict {
+    if accelerated() && scratch.flow.is_short_cut() {
+        let verdict = short_cut::try_it(skb, scratch);
+        if verdict != Verdict::CONTINUE {
+            return verdict;
         }
     }
 
     let is_request = scratch.sighting.direction == Direction::Request;
     if is_request && scratch.flow.delivery == Delivery::Bridged {
-        address_to_backend(skb, scratch, outcome == Outcome::Opened);
+        address_to_backend(skb, scratch, is_first);
     }
-    if rewrite(skb, scratch, Translation::Ingress).is_none() {
-        return deliver::dropped(Refusal::RewriteFailed);
+    if let Err(reason) = deliver::translate(skb, scratch, Translation::Ingress) {
+        return deliver::dropped(reason);
     }
     let flow = &scratch.flow;
     if is_request || flow.is_caught() {
         maps::count_packet(Path::Stack);
     }
-    // The frontend is now the reply's source, and only the device that leads there accepts that.
-    let is_elsewhere = flow.first_device != skb.device() || flow.first_device == LOOPBACK;
-    if flow.is_caught() && flow.delivery != Delivery::InPlace && is_elsewhere {
-        return deliver::into_stack(skb, scratch, flow.first_device);
+    let Some(settings) = maps::settings::<A>() else {
+        return Verdict::CONTINUE;
+    };
+    if is_request {
+        if flow.service != ServiceId::NONE {
+            skb.set_mark_bits(settings.request_mark, true);
+        }
+        return Verdict::CONTINUE;
+    }
+
+    let must_enter_anew = settings.ipsec && ipsec::was_decrypted_as_another(scratch);
+    if flow.is_caught() && flow.delivery != Delivery::InPlace {
+        let entrance = entrance_for_frontend(skb, scratch, settings.own_device);
+        if entrance != skb.device() || entrance == LOOPBACK {
+            return deliver::into_stack(skb, scratch, entrance);
+        }
+    }
+    if must_enter_anew {
+        return deliver::into_stack(skb, scratch, skb.device());
     }
     Verdict::CONTINUE
 }
 
-/// The route that the stack would give the packet.
+/// A caught flow's reply now has the frontend as its source, and the reverse-path filter accepts
+/// that only from the device that leads there. A new Service gets its route just after its
+/// frontends, so that may have become our own device since the flow began.
 #[inline(never)]
-pub(super) fn route_onward<A: Family>(
-    frame: impl Frame,
+pub(super) fn entrance_for_frontend<A: Family>(
+    skb: Skb,
     scratch: &mut Scratch<A>,
-    length: u16,
-) -> Reach {
-    scratch.target = scratch
-        .flow
-        .translated(scratch.sighting.direction, Translation::Ingress);
-    scratch.route.look_up(
-        frame,
-        maps::routed_as(frame.device()),
+    own_device: u32,
+) -> u32 {
+    let first = scratch.flow.first_device;
+    if first == own_device || first == LOOPBACK {
+        return first;
+    }
+    scratch.target = scratch.flow.client_tuple();
+    let reach = scratch.route.look_up(
+        skb,
+        LOOPBACK,
         scratch.packet.protocol,
         &scratch.target,
-        length,
-    )
-}
-
-#[inline(never)]
-fn short_cut<A: Family>(skb: Skb, scratch: &mut Scratch<A>, reach: Reach) -> Verdict {
-    if rewrite(skb, scratch, Translation::Both)
-        .and_then(|()| count_hop(skb, scratch))
-        .is_none()
-    {
-        return deliver::dropped(Refusal::RewriteFailed);
-    }
-    maps::count_packet(Path::Shortcut);
-    let exit = scratch.flow.half(scratch.sighting.direction).exit_device;
-    let leads_to_pod = maps::devices.entry(&exit).is_some_and(|device| {
-        device.facing == Facing::Pod && device.routed_as == scratch.route.device()
-    });
-    if leads_to_pod && reach == Reach::Resolved {
-        deliver::into_pod(skb, scratch, exit)
+        Route::ANY_LENGTH,
+    );
+    if reach.has_device() && scratch.route.device() == own_device {
+        own_device
     } else {
-        deliver::along_route(skb, scratch)
+        first
     }
 }
 
@@ -116,7 +130,9 @@ fn short_cut<A: Family>(skb: Skb, scratch: &mut Scratch<A>, reach: Reach) -> Ver
 fn address_to_backend<A: Family>(skb: Skb, scratch: &mut Scratch<A>, is_first: bool) {
     let mac = if scratch.flow.replies.answered {
         scratch.flow.replies.mac
-    } else if is_first && route_onward(skb, scratch, Route::ANY_LENGTH) == Reach::Resolved {
+    } else if is_first
+        && short_cut::route_onward(skb, scratch, Route::ANY_LENGTH) == Reach::Resolved
+    {
         scratch.route.destination_mac
     } else {
         // No answer so far may mean a stale neighbour entry, which only routing refreshes.

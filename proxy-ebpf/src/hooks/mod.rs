@@ -4,7 +4,10 @@ mod deliver;
 pub mod egress;
 pub mod expire;
 pub mod ingress;
+mod ipsec;
 mod refuse;
+pub mod shared;
+mod short_cut;
 pub mod xdp;
 
 /// Calls a function that is generic over the IP family, by a frame's ether type.

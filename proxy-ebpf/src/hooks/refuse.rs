@@ -30,24 +30,26 @@ pub fn refuse<A: Family>(
 #[inline(always)]
 fn into_answer<A: Family>(skb: Skb, scratch: &mut Scratch<A>, reason: Refusal) -> Option<()> {
     let packet = &scratch.packet;
-    if !packet.has_ports() {
+    if reason == Refusal::TooBig {
+        return packet
+            .has_ports()
+            .then(|| into_icmp_error(skb, scratch, IcmpError::TooBig, scratch.route.mtu()))?;
+    }
+    let is_rejected = matches!(
+        reason,
+        Refusal::NoEndpoints | Refusal::UnknownFlow | Refusal::UnknownPort
+    );
+    if !is_rejected
+        || !(packet.has_ports() || packet.kind == Kind::Other)
+        || scratch.sighting.segment.has(Segment::RST)
+    {
         return None;
     }
-    let (error, mtu) = match reason {
-        Refusal::TooBig => (IcmpError::TooBig, scratch.route.mtu()),
-        Refusal::NoEndpoints | Refusal::UnknownFlow if packet.protocol == Protocol::Tcp => {
-            let deserves_one =
-                packet.kind == Kind::Whole && !scratch.sighting.segment.has(Segment::RST);
-            return if deserves_one {
-                into_reset(skb, scratch)
-            } else {
-                None
-            };
-        }
-        Refusal::NoEndpoints if scratch.icmp_rate.allows(scratch.sighting.now) => {
-            (IcmpError::PortUnreachable, 0)
-        }
-        _ => return None,
-    };
-    into_icmp_error(skb, scratch, error, mtu)
+    if packet.kind == Kind::Whole && packet.protocol == Protocol::Tcp {
+        return into_reset(skb, scratch);
+    }
+    scratch
+        .icmp_rate
+        .allows(scratch.sighting.now)
+        .then(|| into_icmp_error(skb, scratch, IcmpError::PortUnreachable, 0))?
 }

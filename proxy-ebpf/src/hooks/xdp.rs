@@ -7,7 +7,10 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use network_types::eth::EthHdr;
 use proxy_common::{Direction, Path, Refusal, Side, Translation};
 
-use super::{by_family, deliver, ingress::route_onward};
+use super::{
+    by_family, deliver,
+    short_cut::{self, route_onward},
+};
 use crate::{
     ETHERNET,
     flows::{self, Origin, Outcome},
@@ -57,6 +60,7 @@ fn forward<A: Family>(scratch: &mut Scratch<A>, frame: XdpFrame) -> u32 {
             .is_some_and(|device| device.xdp)
     };
     if !scratch.flow.is_short_cut()
+        || !short_cut::is_allowed::<A>()
         || !can_send(scratch.flow.half(scratch.sighting.direction).exit_device)
         || awaits_checksum_offload(frame, &scratch.packet)
         || route_onward(frame, scratch, scratch.packet.length_on_wire(0)) != Reach::Resolved
@@ -66,6 +70,7 @@ fn forward<A: Family>(scratch: &mut Scratch<A>, frame: XdpFrame) -> u32 {
     }
 
     let rewritten = rewrite(frame, scratch, Translation::Both)
+        .ok()
         .and_then(|()| count_hop(frame, scratch))
         .and_then(|()| deliver::set_macs_from_route(frame, &scratch.route));
     if rewritten.is_none() {

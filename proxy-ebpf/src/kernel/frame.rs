@@ -134,24 +134,18 @@ impl Window {
 
     #[inline(always)]
     pub fn mac(self, at: usize) -> Mac {
-        let [[a, b], [c, d], [e, f]] =
-            [0, 2, 4].map(|pair| self.raw::<u16>(at + pair).to_ne_bytes());
-        Mac {
-            octets: [a, b, c, d, e, f],
+        let mut mac = Mac::NONE;
+        for (pair, offset) in mac.octets.as_chunks_mut().0.iter_mut().zip([0, 2, 4]) {
+            *pair = self.raw::<u16>(at + offset).to_ne_bytes();
         }
+        mac
     }
 
     #[inline(always)]
-    pub fn set_mac(
-        self,
-        at: usize,
-        Mac {
-            octets: [a, b, c, d, e, f],
-        }: Mac,
-    ) {
-        self.set_raw(at, u16::from_ne_bytes([a, b]));
-        self.set_raw(at + 2, u16::from_ne_bytes([c, d]));
-        self.set_raw(at + 4, u16::from_ne_bytes([e, f]));
+    pub fn set_mac(self, at: usize, mac: Mac) {
+        for (&pair, offset) in mac.octets.as_chunks().0.iter().zip([0, 2, 4]) {
+            self.set_raw(at + offset, u16::from_ne_bytes(pair));
+        }
     }
 }
 
@@ -159,8 +153,8 @@ impl Window {
 pub struct XdpFrame(*mut xdp_md);
 
 impl XdpFrame {
-    pub fn new(context: &XdpContext) -> Self {
-        Self(context.ctx)
+    pub fn new(XdpContext { ctx }: XdpContext) -> Self {
+        Self(ctx)
     }
 
     /// The action that sends the frame from `device`.

@@ -2,24 +2,25 @@
 
 #![expect(non_upper_case_globals, reason = "a map is named after its static")]
 
-use core::ptr::null;
+use core::{arch::asm, ptr::null};
 
 use aya_ebpf::{
     bindings::{
         BPF_ANY, BPF_EXIST, BPF_F_NO_PREALLOC, BPF_NOEXIST, bpf_map_type::BPF_MAP_TYPE_LPM_TRIE,
     },
     btf_maps::{Array, HashMap, LruHashMap, PerCpuArray, Queue},
+    helpers::bpf_map_lookup_elem,
     macros::btf_map,
 };
 use proxy_common::{
     Address, Backend, BackendKey, Bystander, ClusterIpOwner, Counters, Device, Flow, FlowEvent,
-    FlowKey, Frontend, FrontendKey, Ipv4, Ipv6, Path, RangeKey, Refusal, Service, ServiceId,
-    ServiceName, Serving, ServingKey, Settings, limits,
+    FlowKey, Frontend, FrontendKey, Ipv4, Ipv6, NodeAddress, Path, RangeKey, RangeSet, Refusal,
+    Service, ServiceId, ServiceName, Serving, ServingKey, Settings, limits,
 };
 
 use crate::{
-    flows::Candidate,
-    packet::{DatagramKey, DatagramPorts},
+    flows::{Affinity, AffinityKey, Candidate},
+    packet::{DatagramKey, DatagramPorts, Held},
     scratch::Scratch,
 };
 
@@ -60,6 +61,8 @@ pub static devices: Sparse<u32, Device, { limits::DEVICES }> = HashMap::new();
 #[btf_map]
 static ranges: RangeTrie = RangeTrie::new();
 #[btf_map]
+static held_count: Array<u64, 1> = Array::new();
+#[btf_map]
 static counters: PerCpuArray<Counters, 1> = PerCpuArray::new();
 
 /// Declares each map once per family, and a trait through which generic code finds its own.
@@ -88,12 +91,14 @@ family_maps! {
     backends, backends_v4, backends_v6: Sparse<BackendKey, Backend<A>, { limits::BACKENDS }>;
     serving, serving_v4, serving_v6: Sparse<ServingKey<A>, Serving, { limits::SERVING }>;
     cluster_ips, cluster_ips_v4, cluster_ips_v6: Sparse<A, ClusterIpOwner, { limits::CLUSTER_IPS }>;
-    addresses, addresses_v4, addresses_v6: Sparse<A, bool, { limits::NODE_ADDRESSES }>;
+    addresses, addresses_v4, addresses_v6: Sparse<A, NodeAddress, { limits::NODE_ADDRESSES }>;
     settings, settings_v4, settings_v6: Array<Settings<A>, 1>;
     flows, flows_v4, flows_v6: Sparse<FlowKey<A>, Flow<A>, { limits::FLOWS * limits::KEYS_PER_FLOW }>;
     evictable, evictable_v4, evictable_v6: Queue<Candidate<A>, { limits::EVICTION_CANDIDATES }>;
     bystanders, bystanders_v4, bystanders_v6: LruHashMap<FlowKey<A>, Bystander, { limits::BYSTANDERS }>;
     fragments, fragments_v4, fragments_v6: LruHashMap<DatagramKey<A>, DatagramPorts, { limits::FRAGMENTED_DATAGRAMS }>;
+    affinity, affinity_v4, affinity_v6: LruHashMap<AffinityKey<A>, Affinity<A>, { limits::AFFINITIES }>;
+    held, held_v4, held_v6: Array<Held<A>, { limits::HELD_FRAGMENTS }>;
     scratch, scratch_v4, scratch_v6: PerCpuArray<Scratch<A>, 1>;
 }
 
@@ -169,7 +174,7 @@ pub fn copy_flow<A: FamilyMaps>(key: &FlowKey<A>, copy: &mut Flow<A>) -> bool {
     // SAFETY: the entry stays readable until the program ends, and `copy` is in another map.
     unsafe {
         core::ptr::copy_nonoverlapping(entry, copy, 1);
-        core::arch::asm!("", options(nostack));
+        fence();
         (&raw const (*entry).id).read_volatile() == copy.id
     }
 }
@@ -218,4 +223,55 @@ pub fn routed_as(device: u32) -> u32 {
     devices
         .entry(&device)
         .map_or(device, |known| known.routed_as)
+}
+
+#[inline(always)]
+pub fn settings<'a, A: FamilyMaps>() -> Option<&'a Settings<A>> {
+    A::settings().get(0)
+}
+
+#[inline(never)]
+pub fn is_in_ranges<A: Address>(set: RangeSet, service: ServiceId, address: &A) -> bool {
+    let key = RangeKey::new(
+        set,
+        service,
+        address.to_ip(),
+        if A::IS_IPV6 { 128 } else { 32 },
+    );
+    // SAFETY: the key has the map's key type, and the result is not followed.
+    !unsafe {
+        bpf_map_lookup_elem(
+            (&raw const ranges).cast_mut().cast(),
+            (&raw const key).cast(),
+        )
+    }
+    .is_null()
+}
+
+/// A slot for a fragment. Other CPUs use the same slots; its `ticket` tells whether they did.
+#[inline(always)]
+pub fn held_slot<'a, A: FamilyMaps>(slot: u32) -> Option<&'a mut Held<A>> {
+    // SAFETY: an array's values are never freed.
+    A::held()
+        .get_ptr_mut(slot)
+        .map(|held| unsafe { &mut *held })
+}
+
+/// A number that no other CPU gets, and never zero.
+#[inline(always)]
+pub fn next_ticket() -> Option<u64> {
+    let count = held_count.get_ptr_mut(0)?;
+    let mut before = 1_u64;
+    // SAFETY: an atomic add on an aligned value of the map. `core` has none for this target.
+    unsafe {
+        asm!("{0} = atomic_fetch_add((u64 *)({1} + 0), {0})", inout(reg) before, in(reg) count, options(nostack));
+    }
+    Some(before + 1)
+}
+
+/// Keeps the compiler from moving or merging memory accesses across this point.
+#[inline(always)]
+pub fn fence() {
+    // SAFETY: it does nothing.
+    unsafe { asm!("", options(nostack)) };
 }

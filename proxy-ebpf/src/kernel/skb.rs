@@ -1,16 +1,16 @@
 //! A packet under tc, and the ways to send it on.
 
-use core::{ffi::c_void, mem::offset_of, ptr};
+use core::{arch::asm, ffi::c_void, mem::offset_of, ptr};
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, TC_ACT_SHOT,
+        __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, TC_ACT_OK, TC_ACT_SHOT,
         TC_ACT_UNSPEC, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
     },
     helpers::{
-        bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh, bpf_redirect_peer,
-        bpf_skb_adjust_room, bpf_skb_change_head, bpf_skb_change_tail, bpf_skb_change_type,
-        bpf_skb_pull_data,
+        bpf_clone_redirect, bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
+        bpf_redirect_peer, bpf_skb_adjust_room, bpf_skb_change_head, bpf_skb_change_tail,
+        bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
@@ -18,13 +18,15 @@ use proxy_common::Sum;
 
 use super::{Frame, Route};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Verdict(i32);
 
 impl Verdict {
     /// On to the next tc program, and then the stack or the device.
     pub const CONTINUE: Self = Self(TC_ACT_UNSPEC);
+    /// On to the stack, past all other tc programs.
+    pub const ACCEPT: Self = Self(TC_ACT_OK);
     pub const DROP: Self = Self(TC_ACT_SHOT);
 
     #[expect(
@@ -45,14 +47,31 @@ impl From<Verdict> for i32 {
 /// What a hook that redirects a packet tells the next hook, which would otherwise translate it
 /// again. The note is in `tc_index`, lasts for that one step, and says nothing about the flow.
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u16)]
-pub enum Note {
+#[repr(transparent)]
+pub struct Note(u32);
+
+impl Note {
+    /// The high byte of all notes. Any other value of the field is someone else's, and stays.
+    const OURS: u32 = 0xf500;
+
+    pub const NONE: Self = Self(0);
     /// For egress: let it leave as it is.
-    Leaving = 0xf5b1,
+    pub const LEAVING: Self = Self(Self::OURS | 0x81);
     /// For ingress: let it enter as it is.
-    Entering,
+    pub const ENTERING: Self = Self(Self::OURS | 0x82);
     /// For the ingress of `lo`: deliver it to the node's own sockets.
-    Local,
+    pub const LOCAL: Self = Self(Self::OURS | 0x83);
+    /// For the program behind other people's: it is still to be translated.
+    pub const DEFERRED: Self = Self(Self::OURS | 0x84);
+
+    /// For ingress: this is a spare packet, to be made into the fragment held in `slot`.
+    pub fn replay(slot: u32) -> Self {
+        Self(Self::OURS | (slot & 0x7f))
+    }
+
+    pub fn replay_slot(self) -> Option<u32> {
+        (self.0 & !0x7f == Self::OURS).then_some(self.0 & 0x7f)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -67,8 +86,8 @@ macro_rules! field {
 }
 
 impl Skb {
-    pub fn new(context: &TcContext) -> Self {
-        Self(context.skb.skb)
+    pub fn new(TcContext { skb }: TcContext) -> Self {
+        Self(skb.skb)
     }
 
     /// Zero for a frame with a VLAN tag, which is translated on its VLAN device instead.
@@ -88,27 +107,57 @@ impl Skb {
 
     /// Removes the note of an earlier hook, and returns it.
     #[inline(always)]
-    pub fn take_note(self) -> Option<Note> {
-        let note = match field!(self, tc_index).wrapping_sub(Note::Leaving as u32) {
-            0 => Note::Leaving,
-            1 => Note::Entering,
-            2 => Note::Local,
-            _ => return None,
-        };
-        self.set_tc_index(0);
-        Some(note)
+    pub fn take_note(self) -> Note {
+        let value = field!(self, tc_index);
+        if value & !0xff != Note::OURS {
+            return Note::NONE;
+        }
+        self.leave_note(Note::NONE);
+        Note(value)
     }
 
     pub fn leave_note(self, note: Note) {
-        self.set_tc_index(note as u32);
-    }
-
-    fn set_tc_index(self, value: u32) {
         // SAFETY: the context is valid while the program runs, and tc may write this field.
-        unsafe { (&raw mut (*self.0).tc_index).write_volatile(value) }
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(note.0) }
     }
 
-    pub fn truncate(self, length: u32) -> bool {
+    /// Sets or clears `bits` in the mark that netfilter and routing rules see.
+    pub fn set_mark_bits(self, bits: u32, set: bool) {
+        let mark = field!(self, mark);
+        // SAFETY: as in `leave_note`.
+        unsafe {
+            (&raw mut (*self.0).mark).write_volatile(if set { mark | bits } else { mark & !bits });
+        }
+    }
+
+    /// Copies the whole packet, and returns its length. Fails if it does not fit.
+    #[inline(always)]
+    pub fn copy_to<const N: usize>(self, buffer: &mut [u8; N]) -> Option<u32> {
+        let length = within::<N>(self.len())?;
+        // SAFETY: the buffer holds `length` bytes.
+        (unsafe { bpf_skb_load_bytes(self.0.cast(), 0, buffer.as_mut_ptr().cast(), length) } == 0)
+            .then_some(length)
+    }
+
+    /// Replaces the whole packet.
+    #[inline(always)]
+    pub fn become_copy_of<const N: usize>(self, buffer: &[u8; N], length: u32) -> Option<()> {
+        self.resize(length).then_some(())?;
+        let length = within::<N>(length)?;
+        // SAFETY: the buffer holds `length` bytes.
+        (unsafe { bpf_skb_store_bytes(self.0, 0, buffer.as_ptr().cast(), length, 0) } == 0)
+            .then_some(())
+    }
+
+    /// Has a clone arrive at `device` after this program has ended.
+    pub fn clone_to(self, device: u32, note: Note) {
+        self.leave_note(note);
+        // SAFETY: the helper takes only the context.
+        unsafe { bpf_clone_redirect(self.0, device, BPF_F_INGRESS.into()) };
+        self.leave_note(Note::NONE);
+    }
+
+    pub fn resize(self, length: u32) -> bool {
         // SAFETY: the helper takes only the context.
         unsafe { bpf_skb_change_tail(self.0, length, 0) == 0 }
     }
@@ -125,8 +174,8 @@ impl Skb {
         unsafe { bpf_skb_change_head(self.0, length.into(), 0) == 0 }
     }
 
-    pub fn send_from(self, device: u32) -> Verdict {
-        self.leave_note(Note::Leaving);
+    pub fn send_from(self, device: u32, note: Note) -> Verdict {
+        self.leave_note(note);
         // SAFETY: the helper takes no pointer.
         Verdict::of_helper(unsafe { bpf_redirect(device, 0) })
     }
@@ -134,7 +183,7 @@ impl Skb {
     /// Sends along `route`; the kernel resolves the next hop's link-layer address.
     pub fn send_along(self, route: &Route) -> Verdict {
         let mut next_hop = route.next_hop();
-        self.leave_note(Note::Leaving);
+        self.leave_note(Note::LEAVING);
         // SAFETY: the helper reads `next_hop`, whose size is 20.
         Verdict::of_helper(unsafe {
             bpf_redirect_neigh(route.device(), ptr::from_mut(&mut next_hop).cast(), 20, 0)
@@ -144,7 +193,7 @@ impl Skb {
     /// Sends through `lo` with a route of the kernel's choosing. Only a packet with a route may
     /// enter with one of the node's own addresses as its source.
     pub fn loop_back(self) -> Verdict {
-        self.leave_note(Note::Leaving);
+        self.leave_note(Note::LEAVING);
         // SAFETY: a null next hop with size zero asks for a route lookup.
         Verdict::of_helper(unsafe { bpf_redirect_neigh(super::LOOPBACK, ptr::null_mut(), 0, 0) })
     }
@@ -165,6 +214,18 @@ impl Skb {
             bpf_redirect_peer(device, 0)
         })
     }
+}
+
+/// `length` if it is from 1 to `N`, checked in the one form that the verifier carries to a helper.
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "it is at most N")]
+fn within<const N: usize>(length: u32) -> Option<u32> {
+    let mut length = u64::from(length);
+    // SAFETY: arithmetic only.
+    unsafe {
+        asm!("if {0} <= {1} goto +1", "{0} = 0", inout(reg) length, const N, options(nostack, nomem));
+    }
+    (length != 0).then_some(length as u32)
 }
 
 /// Helpers take sums as they lie in memory.

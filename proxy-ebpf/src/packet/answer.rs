@@ -51,7 +51,7 @@ pub fn into_reset<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Option<()> {
     let (sequence, acknowledgment, flags) = if segment.has(Segment::ACK) {
         (segment.acknowledgment, 0, Segment::RST)
     } else {
-        let data = network.length - u32::from(ip_headers) - u32::from(packet.transport_length);
+        let data = network.payload_length() - u32::from(packet.transport_length);
         let taken =
             data + u32::from(segment.has(Segment::SYN)) + u32::from(segment.has(Segment::FIN));
         (
@@ -63,7 +63,7 @@ pub fn into_reset<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Option<()> {
     // Five words of header, the flags, and no window.
     let control = 5 << 28 | u32::from(flags) << 16;
 
-    skb.truncate((network.payload_offset + LENGTH).into())
+    skb.resize((network.payload_offset + LENGTH).into())
         .then_some(())?;
     let header = skb.window(network.offset, A::HEADER.into())?;
     A::set_addresses(header, network.destination, network.source, Sum::ZERO);
@@ -92,14 +92,22 @@ pub fn into_icmp_error<A: Family>(
     mtu: u16,
 ) -> Option<()> {
     let (network, protocol) = (&scratch.packet.network, scratch.packet.protocol);
-    let quote_end = network.payload_offset + header_length(protocol);
-    skb.truncate(quote_end.into()).then_some(())?;
+    let has_ports = scratch.packet.has_ports();
+    let quote_end = network.payload_offset
+        + if has_ports {
+            header_length(protocol)
+        } else {
+            8
+        };
+    skb.resize(quote_end.into()).then_some(())?;
 
     // Nobody checks the checksum of a truncated quote, so it can be the one that offload keeps.
-    let checksum = network.payload_offset + checksum_offset(protocol);
-    skb.window(checksum, 2)?.set_u16(0, 0);
-    let transport = sum_of(skb, network.payload_offset, quote_end);
-    skb.window(checksum, 2)?.set_u16(0, transport.fixed_point());
+    if has_ports && protocol != Protocol::Sctp {
+        let checksum = network.payload_offset + checksum_offset(protocol);
+        skb.window(checksum, 2)?.set_u16(0, 0);
+        let transport = sum_of(skb, network.payload_offset, quote_end);
+        skb.window(checksum, 2)?.set_u16(0, transport.fixed_point());
+    }
     let quote = sum_of(skb, network.offset, quote_end);
 
     let added = A::HEADER + ICMP_HEADER;

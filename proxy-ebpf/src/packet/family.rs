@@ -23,6 +23,8 @@ pub trait Family: FamilyMaps {
     fn to_memory(self) -> [u32; 4];
     fn from_memory(words: [u32; 4]) -> Self;
     fn masquerade_source(device: &Device) -> Self;
+    /// Whether localhost NodePorts are served here. As under kube-proxy, IPv6 has none.
+    fn is_localhost(self) -> bool;
 
     /// Fills in `network` from the header at its `offset`. Fails for a malformed one.
     fn read_header(frame: impl Frame, network: &mut Network<Self>) -> Option<()>;

@@ -1,20 +1,21 @@
 //! Only a datagram's first fragment has ports. Each hook keeps them for the later ones.
 
-use proxy_common::{Endpoint, Protocol, Side, Tuple};
+use proxy_common::{Protocol, Side};
 
-use super::{Family, Network};
+use super::{Family, Kind, Network};
 use crate::{kernel::maps::Table, scratch::Scratch};
 
 /// Seconds. Linux gives up reassembly after as long, and the ID may then be used again.
 const LIFETIME: u32 = 60;
 
+#[derive(PartialEq, Eq)]
 #[repr(C)]
 pub struct DatagramKey<A> {
     source: A,
     destination: A,
     id: u32,
     protocol: u8,
-    side: Side,
+    pub(super) side: Side,
     padding: u16,
 }
 
@@ -25,11 +26,12 @@ pub struct DatagramPorts {
     source_port: u16,
     destination_port: u16,
     protocol: Protocol,
-    padding: [u8; 3],
+    short_cut: bool,
+    padding: u16,
 }
 
 #[inline(always)]
-fn key<A: Family>(network: &Network<A>, side: Side) -> DatagramKey<A> {
+pub(super) fn key<A: Family>(network: &Network<A>, side: Side) -> DatagramKey<A> {
     DatagramKey {
         source: network.source,
         destination: network.destination,
@@ -48,27 +50,32 @@ pub(super) fn remember<A: Family>(scratch: &Scratch<A>, side: Side) {
         source_port: packet.tuple.source.port,
         destination_port: packet.tuple.destination.port,
         protocol: packet.protocol,
-        padding: [0; 3],
+        short_cut: false,
+        padding: 0,
     };
     A::fragments().remember(&key(&packet.network, side), &ports);
 }
 
-/// Completes a later fragment's tuple.
+/// Completes a later fragment's tuple, or finds that it came early.
 #[inline(never)]
-pub(super) fn recall<A: Family>(scratch: &mut Scratch<A>, side: Side) -> Option<()> {
+pub(super) fn recall<A: Family>(scratch: &mut Scratch<A>, side: Side) {
     let packet = &mut scratch.packet;
-    let ports = A::fragments().copy(&key(&packet.network, side))?;
-    packet.tuple = Tuple {
-        source: Endpoint {
-            address: packet.network.source,
-            port: ports.source_port,
-        },
-        destination: Endpoint {
-            address: packet.network.destination,
-            port: ports.destination_port,
-        },
-    };
-    packet.protocol = ports.protocol;
     packet.transport_length = 0;
-    (scratch.sighting.now.saturating_sub(ports.first_seen) <= LIFETIME).then_some(())
+    match A::fragments().entry(&key(&packet.network, side)) {
+        Some(ports) if scratch.sighting.now.saturating_sub(ports.first_seen) <= LIFETIME => {
+            packet.tuple.source.port = ports.source_port;
+            packet.tuple.destination.port = ports.destination_port;
+            packet.protocol = ports.protocol;
+            packet.follows_short_cut = ports.short_cut;
+        }
+        _ => packet.kind = Kind::EarlyFragment,
+    }
+}
+
+/// All fragments must go one way: a node that reassembles would wait in vain for the others.
+#[inline(never)]
+pub fn note_short_cut<A: Family>(scratch: &Scratch<A>) {
+    if let Some(ports) = A::fragments().entry(&key(&scratch.packet.network, Side::Wire)) {
+        ports.short_cut = true;
+    }
 }

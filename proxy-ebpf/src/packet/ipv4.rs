@@ -38,6 +38,10 @@ impl Family for Ipv4 {
         }
     }
 
+    fn is_localhost(self) -> bool {
+        self.ipv4[0] == 127
+    }
+
     fn masquerade_source(device: &Device) -> Self {
         device.source_v4
     }

@@ -83,6 +83,10 @@ impl Family for Ipv6 {
         Self::from_words(words.map(u32::from_be))
     }
 
+    fn is_localhost(self) -> bool {
+        false
+    }
+
     fn masquerade_source(device: &Device) -> Self {
         device.source_v6
     }

@@ -3,6 +3,7 @@
 mod answer;
 mod family;
 mod fragment;
+mod held;
 mod ipv4;
 mod ipv6;
 mod parse;
@@ -10,7 +11,8 @@ mod rewrite;
 
 pub use answer::{RateLimit, into_icmp_error, into_reset};
 pub use family::{Family, IcmpError};
-pub use fragment::{DatagramKey, DatagramPorts};
+pub use fragment::{DatagramKey, DatagramPorts, note_short_cut};
+pub use held::{Held, hold, release_held, replay};
 pub use parse::parse;
 use proxy_common::{Protocol, Tuple};
 pub use rewrite::{awaits_checksum_offload, count_hop, rewrite};
@@ -23,8 +25,10 @@ pub struct Packet<A> {
     pub network: Network<A>,
     pub protocol: Protocol,
     pub kind: Kind,
-    /// The length of the TCP or UDP header.
+    /// The length of the TCP, UDP or SCTP header.
     pub transport_length: u8,
+    /// For a later fragment: whether its first skipped the stack.
+    pub follows_short_cut: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +40,10 @@ pub enum Kind {
     LaterFragment,
     IcmpError,
     IcmpRedirect,
+    /// A later fragment whose first has not been seen. The tuple has addresses only.
+    EarlyFragment,
+    /// Of a protocol that Services do not have. The tuple has addresses only.
+    Other,
 }
 
 /// An IP header with its options or extension headers.
@@ -58,6 +66,10 @@ pub struct Network<A> {
 }
 
 impl<A> Network<A> {
+    fn payload_length(&self) -> u32 {
+        self.length - u32::from(self.payload_offset - self.offset)
+    }
+
     /// Whether the packet goes on for `length` bytes past its IP headers.
     fn has_payload_of(&self, length: u16) -> bool {
         u32::from(self.payload_offset) + u32::from(length) <= u32::from(self.offset) + self.length
@@ -65,7 +77,12 @@ impl<A> Network<A> {
 }
 
 impl<A: Family> Packet<A> {
-    /// Whether the packet itself has a TCP or UDP header, and so can open a flow or move it along.
+    /// Whether the tuple is complete, so that the packet may be a flow's.
+    pub fn has_tuple(&self) -> bool {
+        !matches!(self.kind, Kind::EarlyFragment | Kind::Other)
+    }
+
+    /// Whether the packet itself has ports, and so can open a flow or move it along.
     pub fn has_ports(&self) -> bool {
         matches!(self.kind, Kind::Whole | Kind::FirstFragment)
     }
@@ -80,7 +97,14 @@ impl<A: Family> Packet<A> {
     /// The length to hold against an MTU, for a packet that is cut into segments of
     /// `segment_size` on its way out, or else with zero.
     pub fn length_on_wire(&self, segment_size: u32) -> u16 {
+        /// SCTP has cut its segments already, to fit the route's MTU.
+        const PRECUT: u32 = 0xffff;
         let network = &self.network;
+        let segment_size = if segment_size == PRECUT {
+            1
+        } else {
+            segment_size
+        };
         let headers =
             u32::from(network.payload_offset - network.offset) + u32::from(self.transport_length);
         let length = if segment_size == 0 {
@@ -92,7 +116,7 @@ impl<A: Family> Packet<A> {
     }
 }
 
-/// Where TCP and UDP keep their checksum.
+/// Where the protocols keep their checksum.
 fn checksum_offset(protocol: Protocol) -> u16 {
     match protocol {
         Protocol::Tcp => 16,
@@ -101,7 +125,7 @@ fn checksum_offset(protocol: Protocol) -> u16 {
     }
 }
 
-/// The length of a TCP or UDP header without options.
+/// The length of a header without options.
 fn header_length(protocol: Protocol) -> u16 {
     match protocol {
         Protocol::Tcp => 20,

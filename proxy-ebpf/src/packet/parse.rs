@@ -1,15 +1,14 @@
-//! From a frame to a [`Packet`](super::Packet). What is malformed or none of our protocols fails,
-//! and so passes unchanged.
+//! From a frame to a [`Packet`](super::Packet). What is malformed fails, and so passes unchanged.
 
 use core::mem::offset_of;
 
 use network_types::{eth::EthHdr, tcp::TcpHdr};
-use proxy_common::{Endpoint, Mac, Protocol, Segment, Side, Tuple};
+use proxy_common::{Endpoint, Mac, Protocol, Segment, Side, Tuple, sctp};
 
 use super::{Family, Kind, Network, checksum_offset, fragment};
 use crate::{
     ETHERNET,
-    kernel::{Frame, Window, now},
+    kernel::{Frame, now},
     scratch::Scratch,
 };
 
@@ -44,12 +43,16 @@ pub fn parse<A: Family>(
     scratch.sighting.now = now();
 
     scratch.packet.kind = network.part;
+    scratch.packet.tuple.source.address = network.source;
+    scratch.packet.tuple.destination.address = network.destination;
     if network.part == Kind::LaterFragment {
-        return fragment::recall(scratch, side);
+        fragment::recall(scratch, side);
+        return Some(());
     }
-    if network.payload == A::ICMP {
-        return parse_icmp(frame, scratch);
-    }
+    let Some(protocol) = protocol(network) else {
+        return parse_other(frame, scratch);
+    };
+    scratch.packet.protocol = protocol;
     parse_transport(frame, scratch)?;
     if scratch.packet.kind == Kind::FirstFragment {
         fragment::remember(scratch, side);
@@ -63,35 +66,54 @@ fn parse_transport<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Op
     const TCP_CONTROL: usize = 12;
     let packet = &mut scratch.packet;
     let network = &packet.network;
-    packet.protocol = protocol(network)?;
-    if packet.protocol == Protocol::Tcp {
-        let header = frame.reach(network.payload_offset, 20)?;
-        packet.tuple = tuple(network, header);
-        packet.transport_length = (header.u8(TCP_CONTROL) >> 4) * 4;
-        scratch.sighting.segment = Segment {
-            sequence: header.u32(offset_of!(TcpHdr, seq)),
-            acknowledgment: header.u32(offset_of!(TcpHdr, ack_seq)),
-            flags: header.u8(TCP_CONTROL + 1),
-        };
-        if packet.transport_length < 20 {
-            return None;
+    let header = match packet.protocol {
+        Protocol::Tcp => {
+            let header = frame.reach(network.payload_offset, 20)?;
+            packet.transport_length = (header.u8(TCP_CONTROL) >> 4) * 4;
+            scratch.sighting.segment = Segment {
+                sequence: header.u32(offset_of!(TcpHdr, seq)),
+                acknowledgment: header.u32(offset_of!(TcpHdr, ack_seq)),
+                flags: header.u8(TCP_CONTROL + 1),
+            };
+            (packet.transport_length >= 20).then_some(header)?
         }
-    } else {
-        packet.tuple = tuple(network, frame.reach(network.payload_offset, 8)?);
-        packet.transport_length = 8;
-    }
+        Protocol::Udp => {
+            packet.transport_length = 8;
+            frame.reach(network.payload_offset, 8)?
+        }
+        Protocol::Sctp => {
+            // The common header, and then the first chunk's.
+            let header = frame.reach(network.payload_offset, 16)?;
+            packet.transport_length = 16;
+            let (tag, chunk) = (header.u32(4), header.u8(12));
+            let initiate_tag = if sctp::has_initiate_tag(chunk) {
+                frame.reach(network.payload_offset, 20)?.u32(16)
+            } else {
+                0
+            };
+            scratch.sighting.segment = sctp::segment(chunk, tag, initiate_tag);
+            frame.window(network.payload_offset, 4)?
+        }
+    };
+    packet.tuple.source.port = header.u16(0);
+    packet.tuple.destination.port = header.u16(2);
     network
         .has_payload_of(packet.transport_length.into())
         .then_some(())
 }
 
+/// Of all other protocols, only an ICMP message that quotes a packet can be a flow's.
 #[inline(never)]
-fn parse_icmp<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Option<()> {
+fn parse_other<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Option<()> {
     let (packet, quoted) = (&mut scratch.packet, &mut scratch.quoted);
-    if packet.kind != Kind::Whole {
-        return None;
+    packet.kind = Kind::Other;
+    if packet.network.payload != A::ICMP || packet.network.part != Kind::Whole {
+        return Some(());
     }
-    (packet.kind, quoted.offset) = A::find_quote(frame, packet.network.payload_offset)?;
+    let Some((kind, offset)) = A::find_quote(frame, packet.network.payload_offset) else {
+        return Some(());
+    };
+    (packet.kind, quoted.offset) = (kind, offset);
     A::read_header(frame, quoted)?;
     // From here on, the length of what is quoted, not of what was sent.
     quoted.length = (u32::from(packet.network.offset) + packet.network.length)
@@ -108,28 +130,24 @@ fn parse_icmp<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Option<
     if quoted.has_payload_of(through_checksum) {
         frame.reach(quoted.payload_offset + through_checksum - 2, 2)?;
     }
-    packet.tuple = tuple(quoted, frame.reach(quoted.payload_offset, 8)?).reversed();
+    let ports = frame.reach(quoted.payload_offset, 8)?;
+    packet.tuple = Tuple {
+        source: Endpoint {
+            address: quoted.destination,
+            port: ports.u16(2),
+        },
+        destination: Endpoint {
+            address: quoted.source,
+            port: ports.u16(0),
+        },
+    };
     packet.transport_length = 0;
     Some(())
 }
 
 #[inline(always)]
 fn protocol<A>(network: &Network<A>) -> Option<Protocol> {
-    [Protocol::Tcp, Protocol::Udp]
+    [Protocol::Tcp, Protocol::Udp, Protocol::Sctp]
         .into_iter()
         .find(|&protocol| protocol as u8 == network.payload)
-}
-
-#[inline(always)]
-fn tuple<A: Family>(network: &Network<A>, ports: Window) -> Tuple<A> {
-    Tuple {
-        source: Endpoint {
-            address: network.source,
-            port: ports.u16(0),
-        },
-        destination: Endpoint {
-            address: network.destination,
-            port: ports.u16(2),
-        },
-    }
 }

@@ -1,6 +1,6 @@
 //! Giving a packet another tuple, with all its checksums.
 
-use proxy_common::{Protocol, Sum, Translation, Tuple};
+use proxy_common::{Protocol, Refusal, Sum, Translation, Tuple, sctp};
 
 use super::{Family, ICMP_CHECKSUM, ICMP_HEADER, Kind, Packet, checksum_offset};
 use crate::{kernel::Frame, scratch::Scratch};
@@ -11,18 +11,31 @@ pub fn rewrite<A: Family>(
     frame: impl Frame,
     scratch: &mut Scratch<A>,
     translation: Translation,
-) -> Option<()> {
+) -> Result<(), Refusal> {
     scratch.target = scratch
         .flow
         .translated(scratch.sighting.direction, translation);
     let (packet, target) = (&scratch.packet, &scratch.target);
     if packet.tuple == *target {
-        return Some(());
+        return Ok(());
     }
-    if packet.kind == Kind::IcmpError {
-        return rewrite_icmp_error(frame, scratch);
+    if packet.protocol == Protocol::Sctp
+        && packet.kind == Kind::FirstFragment
+        && ports_change(scratch) != 0
+    {
+        return Err(Refusal::FragmentedSctp);
     }
+    let done = if packet.kind == Kind::IcmpError {
+        rewrite_icmp_error(frame, scratch)
+    } else {
+        rewrite_headers(frame, scratch)
+    };
+    done.ok_or(Refusal::RewriteFailed)
+}
 
+#[inline(always)]
+fn rewrite_headers<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Option<()> {
+    let (packet, target) = (&scratch.packet, &scratch.target);
     let addresses = address_sum(target) - address_sum(&packet.tuple);
     let header = frame.window(packet.network.offset, A::HEADER.into())?;
     A::set_addresses(
@@ -42,11 +55,43 @@ pub fn rewrite<A: Family>(
     let ports = frame.window(packet.network.payload_offset, 4)?;
     ports.set_u16(0, target.source.port);
     ports.set_u16(2, target.destination.port);
+    if packet.protocol == Protocol::Sctp {
+        return update_sctp_checksum(frame, scratch);
+    }
     let ports = port_sum(target) - port_sum(&packet.tuple);
     let checksum = packet.network.payload_offset + checksum_offset(packet.protocol);
     frame
         .update_checksum(checksum, addresses, ports, packet.protocol == Protocol::Udp)
         .then_some(())
+}
+
+/// The bits that differ in the two ports, as they lie in the packet.
+#[inline(always)]
+fn ports_change<A: Family>(scratch: &Scratch<A>) -> u32 {
+    let ports =
+        |tuple: &Tuple<A>| u32::from(tuple.source.port) << 16 | u32::from(tuple.destination.port);
+    (ports(&scratch.packet.tuple) ^ ports(&scratch.target)).to_be()
+}
+
+/// SCTP's checksum covers its ports, but no address.
+#[inline(never)]
+fn update_sctp_checksum<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Option<()> {
+    let network = &scratch.packet.network;
+    let at = network.payload_offset + checksum_offset(Protocol::Sctp);
+    let old: u32 = frame.window(at, 4)?.raw(0);
+    // With offload pending the field is zero, and must stay so.
+    if old == 0 {
+        return Some(());
+    }
+    let new = old
+        ^ sctp::checksum_change(
+            ports_change(scratch),
+            network.payload_length().try_into().ok()?,
+        );
+    frame.window(at, 4)?.set_raw(0, new);
+    let ports = port_sum(&scratch.target) - port_sum(&scratch.packet.tuple);
+    frame.note_unbalanced(ports + Sum::of(u32::from_be(new)) - Sum::of(u32::from_be(old)));
+    Some(())
 }
 
 /// The error goes where the flow's packets go, and quotes what its receiver sent. Each change is
@@ -70,7 +115,8 @@ fn rewrite_icmp_error<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Opt
     let mut message = if A::IS_IPV6 { addresses + ports } else { ports };
 
     let checksum = checksum_offset(packet.protocol);
-    if quoted.has_payload_of(checksum + 2) {
+    // Nobody can check a quoted SCTP checksum, which is over the whole packet.
+    if packet.protocol != Protocol::Sctp && quoted.has_payload_of(checksum + 2) {
         let field = frame.window(quoted.payload_offset + checksum, 2)?;
         let (old, change) = (field.u16(0), addresses + ports);
         let new = if packet.protocol == Protocol::Udp {
@@ -111,12 +157,17 @@ pub fn count_hop<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Option<(
     Some(())
 }
 
-/// Whether the checksum field holds just the sum of the pseudo-header. Virtual devices hand over
+/// Whether the checksum field is as a sender with offload leaves it. Virtual devices hand over
 /// such packets, and XDP would send them on without the note that says so.
 #[inline(never)]
 pub fn awaits_checksum_offload<A: Family>(frame: impl Frame, packet: &Packet<A>) -> bool {
     let network = &packet.network;
-    let length = network.length - u32::from(network.payload_offset - network.offset);
+    if packet.protocol == Protocol::Sctp {
+        return frame
+            .window(network.payload_offset + checksum_offset(Protocol::Sctp), 4)
+            .is_none_or(|field| field.u32(0) == 0);
+    }
+    let length = network.payload_length();
     let pseudo_header =
         address_sum(&packet.tuple) + Sum::of(packet.protocol as u8) + Sum::of(length);
     let field = frame.window(network.payload_offset + checksum_offset(packet.protocol), 2);

@@ -1,0 +1,77 @@
+//! From tc ingress straight to the next device, for flows that the stack has let through.
+
+use proxy_common::{Facing, Path, Refusal, Translation};
+
+use super::deliver;
+use crate::{
+    kernel::{
+        Frame, Reach, Skb, Verdict,
+        maps::{self, Table},
+    },
+    packet::{Family, Kind, count_hop, note_short_cut},
+    scratch::Scratch,
+};
+
+/// [`Verdict::CONTINUE`] means that the packet is untouched, and must cross the stack after all.
+#[inline(never)]
+pub(super) fn try_it<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
+    let packet = &scratch.packet;
+    let may_skip_stack = match packet.kind {
+        Kind::LaterFragment => packet.follows_short_cut,
+        // Conntrack has forgotten the flow, and would find an error about it invalid.
+        Kind::FirstFragment | Kind::IcmpError => packet.network.hop_limit > 1,
+        _ => packet.is_plain(),
+    };
+    if !may_skip_stack || !is_allowed::<A>() {
+        return Verdict::CONTINUE;
+    }
+    let reach = route_onward(skb, scratch, packet.length_on_wire(skb.segment_size()));
+    if !reach.has_device() {
+        return Verdict::CONTINUE;
+    }
+
+    if scratch.packet.kind == Kind::FirstFragment {
+        note_short_cut(scratch);
+    }
+    let translated = deliver::translate(skb, scratch, Translation::Both);
+    if let Err(reason) =
+        translated.and_then(|()| count_hop(skb, scratch).ok_or(Refusal::RewriteFailed))
+    {
+        return deliver::dropped(reason);
+    }
+    maps::count_packet(Path::Shortcut);
+    let exit = scratch.flow.half(scratch.sighting.direction).exit_device;
+    let leads_to_pod = maps::devices.entry(&exit).is_some_and(|device| {
+        device.facing == Facing::Pod && device.routed_as == scratch.route.device()
+    });
+    if leads_to_pod && reach == Reach::Resolved {
+        deliver::into_pod(skb, scratch, exit)
+    } else {
+        deliver::along_route(skb, scratch)
+    }
+}
+
+/// Only the stack applies IPsec policies, so on a node that has any, no packet skips it.
+#[inline(always)]
+pub(super) fn is_allowed<A: Family>() -> bool {
+    maps::settings::<A>().is_some_and(|settings| !settings.ipsec)
+}
+
+/// The route that the stack would give the packet.
+#[inline(never)]
+pub(super) fn route_onward<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    length: u16,
+) -> Reach {
+    scratch.target = scratch
+        .flow
+        .translated(scratch.sighting.direction, Translation::Ingress);
+    scratch.route.look_up(
+        frame,
+        maps::routed_as(frame.device()),
+        scratch.packet.protocol,
+        &scratch.target,
+        length,
+    )
+}

@@ -1,0 +1,105 @@
+//! Fragments that overtake their first.
+//!
+//! Nothing says yet whose such a fragment is. So it goes on untouched, which is right if it is no
+//! Service's, and a copy waits in a ring. If its first then turns out to be translated, the copy
+//! is sent through the same hook again. A program cannot make a packet, but it can clone one: a
+//! clone of the first fragment comes back to an ingress hook, and is overwritten there.
+
+use core::ops::ControlFlow::Continue;
+
+use proxy_common::{Protocol, Side, limits::HELD_FRAGMENTS};
+
+use super::{DatagramKey, Family, fragment};
+use crate::{
+    ETHERNET,
+    kernel::{Frame, LOOPBACK, Note, Skb, Verdict, maps, repeat},
+    scratch::Scratch,
+};
+
+/// A jumbo frame.
+const CAPACITY: usize = 9216;
+/// Seconds that a copy waits, at least.
+const PATIENCE: u32 = 2;
+#[expect(clippy::cast_possible_truncation, reason = "there are few")]
+const SLOTS: u32 = HELD_FRAGMENTS as u32;
+
+#[repr(C)]
+pub struct Held<A> {
+    /// Zero while the slot is free or being filled.
+    ticket: u64,
+    datagram: DatagramKey<A>,
+    since: u32,
+    device: u32,
+    length: u32,
+    frame: [u8; CAPACITY],
+}
+
+/// Keeps a copy of an early fragment, in place of the oldest.
+#[inline(never)]
+pub fn hold<A: Family>(skb: Skb, scratch: &Scratch<A>, side: Side) -> Option<()> {
+    let network = &scratch.packet.network;
+    // IPv6 may have more headers before the one that tells the protocol.
+    if !A::IS_IPV6
+        && network.payload != Protocol::Udp as u8
+        && network.payload != Protocol::Tcp as u8
+    {
+        return None;
+    }
+    let ticket = maps::next_ticket()?;
+    let held = maps::held_slot::<A>((ticket & 0xffff) as u32 % SLOTS)?;
+    held.ticket = 0;
+    maps::fence();
+    held.length = skb.copy_to(&mut held.frame)?;
+    held.datagram = fragment::key(network, side);
+    held.since = scratch.sighting.now;
+    held.device = skb.device();
+    maps::fence();
+    held.ticket = ticket;
+    Some(())
+}
+
+/// Sets off the copies that wait for this first fragment.
+#[inline(never)]
+pub fn release_held<A: Family>(skb: Skb, scratch: &Scratch<A>, side: Side) {
+    let datagram = fragment::key(&scratch.packet.network, side);
+    repeat(SLOTS, |slot| {
+        if let Some(held) = maps::held_slot::<A>(slot)
+            && held.ticket != 0
+            && scratch.sighting.now.saturating_sub(held.since) <= PATIENCE
+            && held.datagram == datagram
+        {
+            // `lo` keeps the clone from other people's programs, but takes only Ethernet frames.
+            let device = if scratch.packet.network.offset == ETHERNET {
+                LOOPBACK
+            } else {
+                skb.device()
+            };
+            skb.clone_to(device, Note::replay(slot));
+        }
+        Continue(())
+    });
+}
+
+/// Turns a clone into the fragment in `slot`, and sends that to the hook that held it.
+#[inline(never)]
+pub fn replay<A: Family>(_: &mut Scratch<A>, skb: Skb, slot: u32) -> Verdict {
+    let Some(held) = maps::held_slot::<A>(slot) else {
+        return Verdict::DROP;
+    };
+    let ticket = held.ticket;
+    maps::fence();
+    let (device, side) = (held.device, held.datagram.side);
+    if ticket == 0 || skb.become_copy_of(&held.frame, held.length).is_none() {
+        return Verdict::DROP;
+    }
+    maps::fence();
+    // Another CPU has taken the slot meanwhile, so the copy may be of two packets.
+    if held.ticket != ticket {
+        return Verdict::DROP;
+    }
+    held.ticket = 0;
+    match side {
+        Side::Wire => skb.arrive_at(device, Note::NONE),
+        Side::Stack => skb.send_from(device, Note::NONE),
+    }
+}
