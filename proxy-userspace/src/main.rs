@@ -7,11 +7,7 @@ use std::{
 };
 
 use clap::Parser;
-use shunt::{
-    agent,
-    cli::Options,
-    dataplane::{self, Pins},
-};
+use shunt::{agent, cli::Options, dataplane, node};
 use tracing_subscriber::EnvFilter;
 
 fn main() -> ExitCode {
@@ -36,9 +32,7 @@ fn run(options: &Options) -> anyhow::Result<()> {
     if !options.cleanup {
         return agent::run(options, root);
     }
-    if root.try_exists()? {
-        Pins::claim(root)?.remove_all()?;
-    }
+    node::clean_up(root)?;
     tracing::info!("nothing of shunt is left on this node");
     Ok(())
 }

@@ -3,9 +3,9 @@
 //! Nothing depends on this being timely: the programs pass over expired flows, and make room for
 //! new ones by themselves.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use aya::programs::{TestRun, TestRunOptions};
 use bytes::{BufMut, BytesMut};
 use nix::time::{ClockId, clock_gettime};
@@ -51,9 +51,7 @@ fn sweep<A: Address + TryFromBytes>(
         }
     })?;
     for key in expired {
-        let mut programs = programs
-            .lock()
-            .map_err(|_| anyhow!("another thread has panicked"))?;
+        let mut programs = programs.lock().unwrap_or_else(PoisonError::into_inner);
         let frame = frame(key);
         let options = TestRunOptions {
             data_in: Some(&frame),

@@ -1,6 +1,7 @@
 //! The kernel's side: loading the programs, their maps and links, and the pins that keep all of it
 //! serving while no agent runs.
 
+mod classic;
 mod counters;
 mod expiry;
 mod links;
@@ -14,8 +15,8 @@ mod table;
 
 pub use counters::{CounterMap, Totals};
 pub use expiry::Expiry;
-pub use links::{Framing, Hook, Link};
-pub use node_maps::{NodeMaps, write_settings};
+pub use links::{Framing, Hook, Link, LinkId};
+pub use node_maps::{FamilySettings, NodeMaps};
 pub use pins::{PIN_ROOT, Pins};
 pub use programs::{Programs, Switches};
 pub use range_trie::RangeTrie;

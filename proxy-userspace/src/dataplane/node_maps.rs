@@ -1,4 +1,4 @@
-//! The maps that describe the node: its devices, its addresses and its settings.
+//! The maps that describe the node: its devices, addresses, settings and address ranges.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,53 +9,39 @@ use std::{
 use anyhow::Context;
 use aya::maps::{Array, MapData};
 use ipnet::IpNet;
-use proxy_common::{Address, Device, Ipv4, Ipv6, PortPool, Settings};
+use proxy_common::{Address, Device, Ipv4, Ipv6, NodeAddress, RangeSet, ServiceId, Settings};
 use zerocopy::TryFromBytes;
 
-use super::{Pins, Table, family_map, syscall::Raw};
-
-pub fn write_settings(
-    pins: &Pins,
-    pod_ranges: &[IpNet],
-    source_ports: PortPool,
-) -> anyhow::Result<()> {
-    write_family_settings::<Ipv4>(pins, pod_ranges, source_ports)?;
-    write_family_settings::<Ipv6>(pins, pod_ranges, source_ports)
-}
-
-fn write_family_settings<A: Address + TryFromBytes>(
-    pins: &Pins,
-    pod_ranges: &[IpNet],
-    source_ports: PortPool,
-) -> anyhow::Result<()> {
-    let pods = pod_ranges
-        .iter()
-        .find_map(|range| A::from_ip(range.network()).zip(A::from_ip(range.netmask())));
-    let (pod_network, pod_mask) = pods.unwrap_or((A::UNSPECIFIED, A::UNSPECIFIED));
-    let settings = Settings {
-        pod_network,
-        pod_mask,
-        source_ports,
-        detects_pods: pods.is_some(),
-        padding: [0; 7],
-    };
-    let mut map: Array<MapData, Raw<Settings<A>>> = pins.open_map(&family_map::<A>("settings"))?;
-    map.set(0, Raw::new(settings), 0)
-        .context("writing the settings")
-}
+use super::{Pins, Table, family_map, range_trie::RangeTrie, syscall::Raw};
 
 pub struct NodeMaps {
     devices: Mirror<u32, Device>,
-    addresses_v4: Mirror<Ipv4, bool>,
-    addresses_v6: Mirror<Ipv6, bool>,
+    addresses_v4: Mirror<Ipv4, NodeAddress>,
+    addresses_v6: Mirror<Ipv6, NodeAddress>,
+    pub settings_v4: FamilySettings<Ipv4>,
+    pub settings_v6: FamilySettings<Ipv6>,
+    ranges: RangeTrie,
+    written_ranges: HashSet<(RangeSet, IpNet)>,
 }
 
 impl NodeMaps {
     pub fn open(pins: &Pins) -> anyhow::Result<Self> {
+        let ranges = RangeTrie::open(pins)?;
+        let is_the_nodes = |(set, _, range)| {
+            matches!(set, RangeSet::NodePortClients | RangeSet::IpsecPeers).then_some((set, range))
+        };
         Ok(Self {
             devices: Mirror::open(pins, "devices")?,
             addresses_v4: Mirror::open(pins, &family_map::<Ipv4>("addresses"))?,
             addresses_v6: Mirror::open(pins, &family_map::<Ipv6>("addresses"))?,
+            settings_v4: FamilySettings::open(pins)?,
+            settings_v6: FamilySettings::open(pins)?,
+            written_ranges: ranges
+                .entries()?
+                .into_iter()
+                .filter_map(is_the_nodes)
+                .collect(),
+            ranges,
         })
     }
 
@@ -63,15 +49,73 @@ impl NodeMaps {
         self.devices.set(devices)
     }
 
-    pub fn set_addresses(&mut self, addresses: &HashSet<IpAddr>) -> anyhow::Result<()> {
-        fn of_family<A: Address>(addresses: &HashSet<IpAddr>) -> HashMap<A, bool> {
+    /// Whether the map says that NodePorts are served on `address`.
+    pub fn has_node_ports(&self, address: IpAddr) -> bool {
+        let v4 = Ipv4::from_ip(address).and_then(|address| self.addresses_v4.written.get(&address));
+        let v6 = Ipv6::from_ip(address).and_then(|address| self.addresses_v6.written.get(&address));
+        v4.or(v6).is_some_and(|written| written.node_ports)
+    }
+
+    pub fn set_addresses(
+        &mut self,
+        addresses: &HashMap<IpAddr, NodeAddress>,
+    ) -> anyhow::Result<()> {
+        fn of_family<A: Address>(
+            addresses: &HashMap<IpAddr, NodeAddress>,
+        ) -> HashMap<A, NodeAddress> {
             addresses
                 .iter()
-                .filter_map(|&address| Some((A::from_ip(address)?, true)))
+                .filter_map(|(&address, &value)| Some((A::from_ip(address)?, value)))
                 .collect()
         }
         self.addresses_v4.set(&of_family(addresses))?;
         self.addresses_v6.set(&of_family(addresses))
+    }
+
+    /// Adds before it removes, so that an address in both the old and the new set is never outside.
+    pub fn set_ranges(&mut self, set: RangeSet, ranges: &[IpNet]) -> anyhow::Result<()> {
+        let wanted: HashSet<_> = ranges.iter().map(|range| (set, range.trunc())).collect();
+        for (_, range) in &wanted - &self.written_ranges {
+            self.ranges.put(set, ServiceId::NONE, range)?;
+            self.written_ranges.insert((set, range));
+        }
+        for (_, range) in (&self.written_ranges - &wanted)
+            .into_iter()
+            .filter(|&(of, _)| of == set)
+        {
+            self.ranges.delete(set, ServiceId::NONE, range)?;
+            self.written_ranges.remove(&(set, range));
+        }
+        Ok(())
+    }
+}
+
+pub struct FamilySettings<A: Copy + 'static> {
+    map: Array<MapData, Raw<Settings<A>>>,
+    written: Option<Settings<A>>,
+}
+
+impl<A: Address + TryFromBytes> FamilySettings<A> {
+    fn open(pins: &Pins) -> anyhow::Result<Self> {
+        let map: Array<MapData, Raw<Settings<A>>> = pins.open_map(&family_map::<A>("settings"))?;
+        Ok(Self {
+            written: map.get(&0, 0)?.get(),
+            map,
+        })
+    }
+
+    pub fn get(&self) -> Option<Settings<A>> {
+        self.written
+    }
+
+    pub fn set(&mut self, settings: Settings<A>) -> anyhow::Result<()> {
+        if self.written != Some(settings) {
+            self.map
+                .set(0, Raw::new(settings), 0)
+                .context("writing the settings")?;
+            self.written = Some(settings);
+        }
+        Ok(())
     }
 }
 

@@ -97,9 +97,12 @@ impl Programs {
 
 const CAPABILITIES: &str = "which needs CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON";
 
-/// Constants, working memory and the log belong to one load of the programs.
+/// Constants, working memory, waiting fragments and the log belong to one load of the programs.
 fn is_state(map: &str) -> bool {
-    !(map.starts_with('.') || map.starts_with("scratch") || map == "AYA_LOGS")
+    !(map.starts_with('.')
+        || map.starts_with("scratch")
+        || map.starts_with("held")
+        || map == "AYA_LOGS")
 }
 
 /// aya would adopt a pinned map of any shape, and the programs would misread it.

@@ -81,7 +81,7 @@ impl Store for ServiceMaps {
                 RangeSet::LoadBalancerClients => RangeOwner::LoadBalancer(id),
                 RangeSet::ServiceCidrs => RangeOwner::ServiceCidrs,
                 // These are written with the node's other settings.
-                RangeSet::NodePortClients => continue,
+                RangeSet::NodePortClients | RangeSet::IpsecPeers => continue,
             };
             entries.push(Entry::Range(owner, range));
         }

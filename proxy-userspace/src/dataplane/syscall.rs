@@ -17,7 +17,7 @@ use std::{
     ptr, slice,
 };
 
-use aya_obj::generated::{bpf_attr, bpf_cmd};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd};
 use nix::{errno::Errno, libc};
 use zerocopy::TryFromBytes;
 
@@ -80,6 +80,25 @@ pub fn detach_pinned_link(pin: &Path) -> io::Result<()> {
     // SAFETY: the command takes no pointer.
     unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut detach) }?;
     Ok(())
+}
+
+/// The ids of the links in one of a device's tcx chains, in their order. A program that was
+/// attached without a link has zero.
+pub fn tcx_chain(device: u32, direction: bpf_attach_type) -> io::Result<Vec<u32>> {
+    /// The kernel's limit.
+    const CAPACITY: u32 = 64;
+    let (mut programs, mut links) = ([0_u32; CAPACITY as usize], [0_u32; CAPACITY as usize]);
+    let mut attributes = empty_attributes();
+    attributes.query.__bindgen_anon_1.target_ifindex = device;
+    attributes.query.attach_type = direction as u32;
+    attributes.query.prog_ids = programs.as_mut_ptr() as u64;
+    attributes.query.link_ids = links.as_mut_ptr() as u64;
+    attributes.query.__bindgen_anon_2.count = CAPACITY;
+    // SAFETY: both buffers hold `CAPACITY` ids.
+    unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, &mut attributes) }?;
+    // SAFETY: this is the member that was filled in.
+    let count = unsafe { attributes.query.__bindgen_anon_2.count };
+    Ok(links.into_iter().take(count as usize).collect())
 }
 
 /// Visits a hash map bucket by bucket. Unlike a walk from key to key, it does not start over when

@@ -8,20 +8,33 @@ use std::{
 use proxy_common::{Address, Device, Facing};
 
 use super::topology::{DeviceAddress, Kind, Master, NetDevice, Topology};
-use crate::dataplane::{Framing, Hook, Link};
+use super::{NodeConfig, PodDetection, own_device};
+use crate::{dataplane::Framing, plan::IpFamily};
 
 #[derive(Debug, Default)]
 pub struct Layout {
-    pub links: BTreeMap<Link, Framing>,
+    /// The devices to attach to.
+    pub edges: BTreeMap<u32, Edge>,
     /// With `xdp` unset, since that depends on how attaching goes.
     pub devices: HashMap<u32, Device>,
-    /// Where NodePorts are served.
+    /// The node's own, as far as others can reach them.
     pub addresses: HashSet<IpAddr>,
+    /// For each family, the source that the node's own sockets would get by the default route.
+    pub default_sources: Vec<IpAddr>,
+    /// `shunt0`, if it is up.
+    pub own_device: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Edge {
+    pub framing: Framing,
+    pub has_classic_ingress: bool,
+    pub xdp: bool,
 }
 
 impl Layout {
     /// `primary` holds the Node object's addresses, if they are known.
-    pub fn of(topology: &Topology, primary: &[IpAddr], accelerate: bool) -> Self {
+    pub fn of(topology: &Topology, primary: &[IpAddr], config: &NodeConfig) -> Self {
         let sources = Sources::rank(topology, primary);
         let mut layout = Self::default();
         for (&index, device) in &topology.devices {
@@ -31,7 +44,7 @@ impl Layout {
             };
             let is_uplink = device.kind != Kind::Bridge
                 && (device.kind == Kind::Physical
-                    || topology.default_exits.contains(&index)
+                    || topology.has_default_route_by(index)
                     || sources.of(index).any(|address| primary.contains(&address)));
             let facing = match device.kind {
                 _ if is_uplink => Facing::Network,
@@ -41,6 +54,12 @@ impl Layout {
             };
             let mac = topology.devices.get(&routed_as).unwrap_or(device).mac;
             let (source_v4, source_v6) = (sources.best(routed_as), sources.best(routed_as));
+            // Netfilter, and so kube-proxy, sees a bridge's packets come in by the bridge.
+            let brings_pods = match &config.pods {
+                PodDetection::Bridge(name) => topology.name_of(routed_as) == name,
+                PodDetection::NamePrefix(prefix) => topology.name_of(routed_as).starts_with(prefix),
+                PodDetection::ClusterCidr(_) | PodDetection::NodeCidr => false,
+            };
             layout.devices.insert(
                 index,
                 Device {
@@ -50,47 +69,52 @@ impl Layout {
                     mac,
                     facing,
                     xdp: false,
+                    brings_pods,
+                    padding: [0; 7],
                 },
             );
+            if device.kind == Kind::Own && device.name == own_device::NAME && device.is_up {
+                layout.own_device = Some(index);
+            }
 
             let Some(framing) = device.framing.filter(|_| is_edge(device)) else {
                 continue;
             };
-            layout.links.insert(
-                Link {
-                    hook: Hook::Ingress,
-                    device: index,
-                },
-                framing,
-            );
-            layout.links.insert(
-                Link {
-                    hook: Hook::Egress,
-                    device: index,
-                },
-                framing,
-            );
-            if accelerate
+            let xdp = config.accelerate
                 && is_uplink
                 && sources.of(index).next().is_some()
-                && suits_xdp(topology, index, device)
-            {
-                layout.links.insert(
-                    Link {
-                        hook: Hook::Xdp,
-                        device: index,
-                    },
+                && suits_xdp(topology, index, device);
+            layout.edges.insert(
+                index,
+                Edge {
                     framing,
-                );
-            }
+                    has_classic_ingress: topology.classic_ingress.contains(&index),
+                    xdp,
+                },
+            );
+        }
+        for family in [IpFamily::V4, IpFamily::V6] {
+            let exits = topology
+                .default_exits
+                .iter()
+                .filter(|&&(_, of_route)| of_route == family);
+            let mut candidates = exits
+                .flat_map(|&(device, _)| sources.of(device))
+                .chain(sources.all.iter().copied());
+            layout
+                .default_sources
+                .extend(candidates.find(|&address| IpFamily::of(address) == family));
         }
         let is_reachable = |address: &IpAddr| match address {
-            IpAddr::V4(address) => !address.is_loopback(),
+            IpAddr::V4(v4) => !v4.is_loopback() && *address != own_device::ADDRESS,
             IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
         };
-        layout.addresses = topology
+        // IPVS mode leaves every ClusterIP there, but the node does not mean to answer for them.
+        let held = topology
             .addresses
             .iter()
+            .filter(|known| topology.name_of(known.device) != "kube-ipvs0");
+        layout.addresses = held
             .map(|known| known.address)
             .filter(is_reachable)
             .collect();
@@ -103,6 +127,7 @@ impl Layout {
 fn is_edge(device: &NetDevice) -> bool {
     match device.kind {
         Kind::Bridge | Kind::Mirror => false,
+        Kind::Own => device.name == own_device::NAME,
         Kind::Subinterface if device.lower.is_some() => false,
         _ => device.master != Some(Master::Aggregate),
     }
@@ -137,7 +162,7 @@ impl Sources {
         usable.sort_by_key(|known| {
             (
                 !primary.contains(&known.address),
-                !topology.default_exits.contains(&known.device),
+                !topology.has_default_route_by(known.device),
                 known.source_rank,
             )
         });
@@ -211,7 +236,7 @@ mod tests {
 
     fn describe(primary: &[IpAddr], accelerate: bool) -> String {
         let mut topology = Topology {
-            default_exits: [3].into(),
+            default_exits: [(3, IpFamily::V4)].into(),
             ..Topology::default()
         };
         for (index, (name, kind, master, lower, addresses)) in (1..).zip(NODE) {
@@ -222,6 +247,9 @@ mod tests {
                 framing,
                 mac: Mac::NONE,
                 is_up: true,
+                mtu: 1500,
+                carrier_losses: 0,
+                takes_any_source: false,
                 master,
                 lower,
             };
@@ -231,20 +259,26 @@ mod tests {
                 .extend(addresses.iter().map(|address| DeviceAddress {
                     device: index,
                     address: address.parse().unwrap(),
+                    prefix_length: 24,
                     source_rank: Some(0),
                 }));
         }
-        let layout = Layout::of(&topology, primary, accelerate);
+        let layout = Layout::of(
+            &topology,
+            primary,
+            &NodeConfig {
+                accelerate,
+                ..NodeConfig::default()
+            },
+        );
         let lines = topology
             .devices
             .iter()
             .map(|(&index, NetDevice { name, .. })| {
-                let hooks: Vec<_> = layout
-                    .links
-                    .keys()
-                    .filter(|link| link.device == index)
-                    .map(|link| link.hook)
-                    .collect();
+                let hooks = layout
+                    .edges
+                    .get(&index)
+                    .map_or("none", |edge| if edge.xdp { "tc and XDP" } else { "tc" });
                 let Device {
                     source_v4,
                     source_v6,
@@ -254,7 +288,7 @@ mod tests {
                 } = layout.devices[&index];
                 let routed_as = topology.name_of(routed_as);
                 format!(
-                    "{name} as {routed_as}: {facing:?} {} {} {hooks:?}",
+                    "{name} as {routed_as}: {facing:?} {} {} {hooks}",
                     source_v4.to_ip(),
                     source_v6.to_ip()
                 )
@@ -265,18 +299,18 @@ mod tests {
     #[test]
     fn each_stack_of_devices_translates_once_and_masquerades_as_its_own_address() {
         insta::assert_snapshot!(describe(&["192.0.2.1".parse().unwrap()], true), @r"
-        lo as lo: Other 192.0.2.1 2001:db8::1 [Egress, Ingress]
-        member as member: Network 192.0.2.1 2001:db8::1 []
-        bond as bond: Network 192.0.2.1 2001:db8::1 [Egress, Ingress, Xdp]
-        trunk as trunk: Network 198.51.100.1 2001:db8::1 [Egress, Ingress]
-        vlan as vlan: Other 203.0.113.1 2001:db8::1 [Egress, Ingress]
-        bridge as bridge: Other 10.244.1.1 2001:db8::1 []
-        bridged-pod as bridge: Pod 10.244.1.1 2001:db8::1 [Egress, Ingress]
-        routed-pod as routed-pod: Pod 192.0.2.1 2001:db8::1 [Egress, Ingress]
-        vxlan as vxlan: Network 10.244.1.0 2001:db8::1 [Egress, Ingress]
-        macvlan as macvlan: Other 192.0.2.1 2001:db8::1 []
-        ifb as ifb: Other 192.0.2.1 2001:db8::1 []
-        spare as spare: Network 192.0.2.1 2001:db8::1 [Egress, Ingress]
+        lo as lo: Other 192.0.2.1 2001:db8::1 tc
+        member as member: Network 192.0.2.1 2001:db8::1 none
+        bond as bond: Network 192.0.2.1 2001:db8::1 tc and XDP
+        trunk as trunk: Network 198.51.100.1 2001:db8::1 tc
+        vlan as vlan: Other 203.0.113.1 2001:db8::1 tc
+        bridge as bridge: Other 10.244.1.1 2001:db8::1 none
+        bridged-pod as bridge: Pod 10.244.1.1 2001:db8::1 tc
+        routed-pod as routed-pod: Pod 192.0.2.1 2001:db8::1 tc
+        vxlan as vxlan: Network 10.244.1.0 2001:db8::1 tc
+        macvlan as macvlan: Other 192.0.2.1 2001:db8::1 none
+        ifb as ifb: Other 192.0.2.1 2001:db8::1 none
+        spare as spare: Network 192.0.2.1 2001:db8::1 tc
         ");
     }
 
@@ -287,6 +321,6 @@ mod tests {
             layout.contains("routed-pod as routed-pod: Pod 192.0.2.9"),
             "{layout}"
         );
-        assert!(!layout.contains("Xdp"), "{layout}");
+        assert!(!layout.contains("XDP"), "{layout}");
     }
 }

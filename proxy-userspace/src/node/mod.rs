@@ -1,68 +1,74 @@
-//! Following the node's devices and addresses, and keeping the programs attached to them.
+//! Following the node's devices, addresses and routes, and fitting the data path to them.
 
+mod attach;
 mod channels;
 mod config;
+mod ipsec;
 mod layout;
 mod netlink;
+mod own_device;
+mod routes;
+mod rules;
+mod settings;
 mod topology;
 mod xdp_features;
 
 use std::{
-    collections::BTreeSet,
-    fs,
-    ops::RangeInclusive,
+    collections::{BTreeSet, HashMap},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    path::Path,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use anyhow::{Context, anyhow};
-use proxy_common::PortPool;
+use proxy_common::{NodeAddress, RangeSet};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+use tracing::warn;
 
-use tracing::{debug, info, warn};
-
+use self::{
+    attach::Attacher, ipsec::Policies, layout::Layout, netlink::Netlink, routes::Surroundings,
+};
 pub use self::{
     channels::{Destination, DestinationChange, NodeHandle, NodeInbox, NodeObject, channels},
     config::{NodeConfig, NodePortAddresses, PodDetection},
 };
-use self::{layout::Layout, netlink::Netlink};
-use crate::dataplane::{Hook, Link, NodeMaps, Pins, Programs};
+use crate::dataplane::{NodeMaps, Pins, Programs};
 
 /// Not every change has an event: IPv4 routes go silently with their device.
 const REREAD_EVERY: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// The unprivileged ports. Ephemeral ones and the usual NodePorts are the last resort.
-pub fn source_ports() -> anyhow::Result<PortPool> {
-    const USUAL_NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
-    const SYSCTL: &str = "/proc/sys/net/ipv4/ip_local_port_range";
-    let text = fs::read_to_string(SYSCTL).with_context(|| format!("reading {SYSCTL}"))?;
-    let bounds = text
-        .split_whitespace()
-        .map(str::parse)
-        .collect::<Result<Vec<u16>, _>>()?;
-    let avoid = || {
-        bounds
-            .iter()
-            .chain([USUAL_NODE_PORTS.start(), USUAL_NODE_PORTS.end()])
-            .copied()
-    };
-    Ok(PortPool::new(
-        &(1024..=u16::MAX),
-        &(avoid().min().unwrap_or(0)..=avoid().max().unwrap_or(0)),
-    ))
+/// Removes the programs, pins, devices and routing rules of an agent that has stopped.
+pub fn clean_up(pin_root: &Path) -> anyhow::Result<()> {
+    // Held to the end, so that no agent starts meanwhile.
+    let pins = pin_root
+        .try_exists()?
+        .then(|| Pins::claim(pin_root))
+        .transpose()?;
+    tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?
+        .block_on(async {
+            let netlink = Netlink::connect().await?;
+            rules::set_rules(netlink.requests(), &BTreeSet::new()).await?;
+            own_device::remove(&netlink).await
+        })?;
+    pins.map_or(Ok(()), Pins::remove_all)
 }
 
 pub struct Node {
-    pins: Arc<Pins>,
-    programs: Arc<Mutex<Programs>>,
-    accelerate: bool,
+    config: NodeConfig,
+    object: watch::Receiver<Option<NodeObject>>,
     netlink: Netlink,
+    ipsec: Policies,
     maps: NodeMaps,
-    inbox: NodeInbox,
-    /// Links that run this build's programs.
-    attached: BTreeSet<Link>,
-    /// Uplinks that were named in the log for going without XDP. Trying again would reset their queues.
-    without_xdp: BTreeSet<u32>,
+    attacher: Attacher,
+    layout: Layout,
+    node_port_addresses: watch::Sender<BTreeSet<IpAddr>>,
+    surroundings: watch::Sender<Surroundings>,
 }
 
 impl Node {
@@ -73,144 +79,132 @@ impl Node {
         config: NodeConfig,
         inbox: NodeInbox,
     ) -> anyhow::Result<Self> {
-        let ranges = if let PodDetection::ClusterCidr(ranges) = &config.pods {
-            &ranges[..]
-        } else {
-            &[]
-        };
-        crate::dataplane::write_settings(&pins, ranges, source_ports()?)?;
+        let (surroundings, for_routes) = watch::channel(Surroundings::default());
         let mut node = Self {
-            maps: NodeMaps::open(&pins)?,
+            config,
+            object: inbox.object,
             netlink: Netlink::connect().await?,
-            pins,
-            programs,
-            accelerate: config.accelerate,
-            inbox,
-            attached: BTreeSet::new(),
-            without_xdp: BTreeSet::new(),
+            ipsec: Policies::connect().await?,
+            maps: NodeMaps::open(&pins)?,
+            attacher: Attacher::adopt(pins, programs)?,
+            layout: Layout::default(),
+            node_port_addresses: inbox.node_port_addresses,
+            surroundings,
         };
-        node.reconcile()?;
+        node.reconcile().await?;
+        // A task of its own, so that thousands of routes never delay a new pod's programs.
+        tokio::spawn(routes::follow(
+            node.netlink.requests().clone(),
+            inbox.destinations,
+            for_routes,
+        ));
         Ok(node)
     }
 
     /// Ends only if netlink fails.
     pub async fn follow(mut self) -> anyhow::Result<()> {
-        let mut wait = REREAD_EVERY;
+        let mut reread_at = Instant::now() + REREAD_EVERY;
         loop {
             tokio::select! {
                 changed = self.netlink.changed() => changed?,
-                Ok(()) = self.inbox.object.changed() => {}
-                () = tokio::time::sleep(wait) => self.netlink.mark_stale(),
-            }
-            self.netlink.catch_up().await?;
-            wait = match self.reconcile() {
-                Ok(()) => REREAD_EVERY,
-                Err(error) => {
-                    warn!("{error:#}; trying again");
-                    RETRY_AFTER
+                () = self.ipsec.changed() => {}
+                Ok(()) = self.object.changed() => {}
+                () = self.attacher.out_of_order(&self.layout) => {}
+                () = sleep_until(reread_at) => {
+                    self.netlink.mark_stale();
+                    reread_at = Instant::now() + REREAD_EVERY;
                 }
-            };
+            }
+            if let Err(error) = self.reconcile().await {
+                warn!("{error:#}; trying again");
+                reread_at = reread_at.min(Instant::now() + RETRY_AFTER);
+            }
         }
     }
 
-    /// Does all that it can, and returns the first failure.
-    fn reconcile(&mut self) -> anyhow::Result<()> {
-        let mut layout = Layout::of(
-            self.netlink.topology(),
-            &self
-                .inbox
-                .object
-                .borrow_and_update()
-                .clone()
-                .unwrap_or_default()
-                .addresses,
-            self.accelerate,
-        );
-        self.without_xdp.retain(|&device| {
-            layout.links.contains_key(&Link {
-                hook: Hook::Xdp,
-                device,
-            })
-        });
-        self.attached.retain(|link| layout.links.contains_key(link));
-        self.write_devices(&mut layout)?;
-        self.maps.set_addresses(&layout.addresses)?;
+    async fn reconcile(&mut self) -> anyhow::Result<()> {
+        self.netlink.catch_up().await?;
+        self.ipsec.catch_up().await?;
+        // Without it, the node's own sockets still reach Services by the default route.
+        if let Err(error) = own_device::ensure(&mut self.netlink).await {
+            warn!("setting up {}: {error:#}", own_device::NAME);
+        }
 
-        let mut result = Ok(());
-        for link in Link::pinned(&self.pins)? {
-            if !layout.links.contains_key(&link) {
-                debug!(%link, "detaching");
-                result = result.and(link.detach(&self.pins));
-            }
+        let object = self.object.borrow_and_update().clone();
+        let primary = object.as_ref().map_or(&[][..], |object| &object.addresses);
+        self.layout = Layout::of(self.netlink.topology(), primary, &self.config);
+        self.write_maps(object.as_ref())?;
+        self.attacher
+            .forget_filters(self.netlink.take_lost_filters());
+        let attached = self
+            .attacher
+            .reconcile(&self.layout, self.netlink.topology());
+        if self
+            .attacher
+            .mark_xdp_senders(&mut self.layout, self.netlink.topology())
+        {
+            self.maps.set_devices(&self.layout.devices)?;
         }
-        let had_xdp = self.xdp_devices().count();
-        for (&link, &framing) in &layout.links {
-            if self.attached.contains(&link)
-                || (link.hook == Hook::Xdp && self.without_xdp.contains(&link.device))
-            {
-                continue;
-            }
-            let device = self.netlink.topology().name_of(link.device);
-            let mut programs = self
-                .programs
-                .lock()
-                .map_err(|_| anyhow!("another thread has panicked"))?;
-            match link.attach(&self.pins, &mut programs, framing) {
-                Ok(()) => {
-                    debug!(device, hook = ?link.hook, "attached");
-                    self.attached.insert(link);
-                }
-                // It went away meanwhile, and the event that says so is on its way.
-                Err(_) if !is_present(link.device) => {}
-                Err(error) if link.hook == Hook::Xdp => {
-                    warn!(
-                        device,
-                        "no native XDP, so tc does all the work here: {error:#}"
-                    );
-                    self.without_xdp.insert(link.device);
-                }
-                Err(error) => {
-                    result = result.and(Err(error.context(format!("attaching to {device}"))))
-                }
-            }
-        }
-        if self.xdp_devices().count() != had_xdp {
-            self.write_devices(&mut layout)?;
-            for index in self.xdp_devices() {
-                let device = self.netlink.topology().name_of(index);
-                if layout.devices.get(&index).is_some_and(|device| device.xdp) {
-                    info!(device, "XDP forwards here");
-                } else {
-                    warn!(
-                        device,
-                        "the device cannot send from XDP, so tc does all the work here; a veth needs GRO on its peer"
-                    );
-                }
-            }
-        }
-        result
+        // Only now: a route must not lead to our device before its programs do.
+        let surroundings = Surroundings::of(self.netlink.topology(), &self.layout);
+        self.surroundings
+            .send_if_modified(|old| std::mem::replace(old, surroundings.clone()) != surroundings);
+        attached
     }
 
-    fn xdp_devices(&self) -> impl Iterator<Item = u32> {
-        self.attached
+    /// What depends on the Node object stays as an earlier agent left it, until that is known.
+    fn write_maps(&mut self, object: Option<&NodeObject>) -> anyhow::Result<()> {
+        self.attacher
+            .mark_xdp_senders(&mut self.layout, self.netlink.topology());
+        self.maps.set_devices(&self.layout.devices)?;
+
+        let filter = &self.config.node_port_addresses;
+        let has_node_ports = |address| match (filter, object) {
+            (NodePortAddresses::Primary, None) => self.maps.has_node_ports(address),
+            _ => filter.covers(address, object.map_or(&[], |object| &object.addresses)),
+        };
+        let addresses: HashMap<_, _> = self
+            .layout
+            .addresses
             .iter()
-            .filter(|link| link.hook == Hook::Xdp)
-            .map(|link| link.device)
-    }
+            .map(|&address| {
+                (
+                    address,
+                    NodeAddress {
+                        node_ports: has_node_ports(address),
+                    },
+                )
+            })
+            .collect();
+        self.maps.set_addresses(&addresses)?;
+        let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
+            .into_iter()
+            .filter(|&any| filter.covers_all(any));
+        let single = addresses
+            .iter()
+            .filter(|(address, value)| value.node_ports && !filter.covers_all(**address));
+        let listening: BTreeSet<_> = wildcards
+            .chain(single.map(|(&address, _)| address))
+            .collect();
+        self.node_port_addresses
+            .send_if_modified(|old| std::mem::replace(old, listening.clone()) != listening);
 
-    fn write_devices(&mut self, layout: &mut Layout) -> anyhow::Result<()> {
-        for index in self.xdp_devices() {
-            if let Some(device) = layout.devices.get_mut(&index) {
-                device.xdp = xdp_features::can_send(index).unwrap_or_else(|error| {
-                    debug!(index, "reading a device's XDP features: {error:#}");
-                    false
-                });
-            }
+        self.maps
+            .set_ranges(RangeSet::IpsecPeers, self.ipsec.destinations())?;
+        // In this order, NodePorts are never restricted to an empty set on the way.
+        if !self.config.node_port_clients.is_empty() {
+            self.maps
+                .set_ranges(RangeSet::NodePortClients, &self.config.node_port_clients)?;
         }
-        self.maps.set_devices(&layout.devices)
+        let facts = settings::Facts {
+            config: &self.config,
+            object,
+            own_device: self.layout.own_device,
+            ipsec: !self.ipsec.destinations().is_empty(),
+        };
+        facts.write(&mut self.maps.settings_v4)?;
+        facts.write(&mut self.maps.settings_v6)?;
+        self.maps
+            .set_ranges(RangeSet::NodePortClients, &self.config.node_port_clients)
     }
-}
-
-fn is_present(device: u32) -> bool {
-    nix::net::if_::if_indextoname(device).is_ok_and(|name| !name.is_empty())
 }

@@ -1,11 +1,17 @@
 //! Keeping a [`Topology`] current.
 
+use std::{collections::BTreeSet, mem};
+
 use anyhow::Context;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
+use nix::errno::Errno;
 use rtnetlink::{
     Handle, MulticastGroup,
     packet_core::NetlinkPayload,
-    packet_route::{AddressFamily, RouteNetlinkMessage, route::RouteMessage},
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage,
+        route::{RouteAttribute, RouteHeader, RouteMessage},
+    },
 };
 
 use super::topology::{self, Topology};
@@ -18,16 +24,18 @@ pub struct Netlink {
     topology: Topology,
     /// Whether everything must be read again.
     is_stale: bool,
+    lost_filters: BTreeSet<u32>,
 }
 
 impl Netlink {
     pub async fn connect() -> anyhow::Result<Self> {
-        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link};
+        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link, Tc};
         // Two sockets, so that a flood of events cannot cost a dump its messages.
         let (listener, _, events) = rtnetlink::new_multicast_connection(&[
-            Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route,
+            Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Tc,
         ])?;
-        let (connection, requests, _) = rtnetlink::new_connection()?;
+        // Strict, so that a dump of routes can be of one table.
+        let (connection, requests, _) = rtnetlink::new_connection_with_strict_check()?;
         tokio::spawn(listener);
         tokio::spawn(connection);
         let events = events.map(|(message, _)| message.payload).boxed();
@@ -36,6 +44,7 @@ impl Netlink {
             events,
             topology: Topology::default(),
             is_stale: true,
+            lost_filters: BTreeSet::new(),
         };
         netlink.catch_up().await?;
         Ok(netlink)
@@ -43,6 +52,20 @@ impl Netlink {
 
     pub fn topology(&self) -> &Topology {
         &self.topology
+    }
+
+    pub fn requests(&self) -> &Handle {
+        &self.requests
+    }
+
+    /// The devices on which a classic tc filter may have been deleted since the last call.
+    pub fn take_lost_filters(&mut self) -> BTreeSet<u32> {
+        mem::take(&mut self.lost_filters)
+    }
+
+    pub async fn reread(&mut self) -> anyhow::Result<()> {
+        self.mark_stale();
+        self.catch_up().await
     }
 
     pub fn mark_stale(&mut self) {
@@ -72,6 +95,7 @@ impl Netlink {
             self.topology = Self::dump(&self.requests)
                 .await
                 .context("listing the node's devices")?;
+            self.lost_filters.extend(&self.topology.classic_ingress);
             self.is_stale = false;
         }
         Ok(())
@@ -91,6 +115,20 @@ impl Netlink {
             }
             Event::InnerMessage(Message::DelAddress(address)) => {
                 return self.topology.set_address(&address, false);
+            }
+            Event::InnerMessage(Message::NewQueueDiscipline(qdisc)) => {
+                return self.topology.set_qdisc(&qdisc, true);
+            }
+            Event::InnerMessage(Message::DelQueueDiscipline(qdisc)) => {
+                self.lost_filters.insert(qdisc.header.index.cast_unsigned());
+                return self.topology.set_qdisc(&qdisc, false);
+            }
+            Event::InnerMessage(
+                Message::DelTrafficFilter(filter) | Message::DelTrafficChain(filter),
+            ) => {
+                self.lost_filters
+                    .insert(filter.header.index.cast_unsigned());
+                return true;
             }
             Event::InnerMessage(Message::NewRoute(route) | Message::DelRoute(route))
                 if topology::is_default(&route) => {}
@@ -112,14 +150,41 @@ impl Netlink {
         while let Some(address) = addresses.try_next().await? {
             topology.set_address(&address, true);
         }
-        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
-            let mut all = RouteMessage::default();
-            all.header.address_family = family;
-            let mut routes = requests.route().get(all).execute();
-            while let Some(route) = routes.try_next().await? {
-                topology.add_route(&route);
-            }
+        let mut qdiscs = requests.qdisc().get().execute();
+        while let Some(qdisc) = qdiscs.try_next().await? {
+            topology.set_qdisc(&qdisc, true);
         }
+        visit_routes(requests, RouteHeader::RT_TABLE_MAIN.into(), |route| {
+            topology.add_route(route)
+        })
+        .await?;
         Ok(topology)
     }
+}
+
+pub async fn visit_routes(
+    requests: &Handle,
+    table: u32,
+    mut visit: impl FnMut(&RouteMessage),
+) -> anyhow::Result<()> {
+    for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+        let mut filter = RouteMessage::default();
+        filter.header.address_family = family;
+        filter.attributes.push(RouteAttribute::Table(table));
+        let mut routes = requests.route().get(filter).execute();
+        loop {
+            match routes.try_next().await {
+                Ok(Some(route)) => visit(&route),
+                // A table exists only once it has had a route.
+                Err(rtnetlink::Error::NetlinkError(error))
+                    if error.raw_code() == -(Errno::ENOENT as i32) =>
+                {
+                    break;
+                }
+                Err(error) => return Err(error.into()),
+                Ok(None) => break,
+            }
+        }
+    }
+    Ok(())
 }

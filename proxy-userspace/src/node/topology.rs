@@ -10,20 +10,25 @@ use rtnetlink::packet_route::{
     AddressFamily,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
     link::{
-        InfoKind, InfoPortKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+        AfSpecInet, AfSpecUnspec, InfoKind, InfoPortKind, LinkAttribute, LinkFlags, LinkInfo,
+        LinkLayerType, LinkMessage,
     },
-    route::{RouteAttribute, RouteMessage, RouteType},
+    route::{RouteAttribute, RouteHeader, RouteMessage, RouteType},
+    tc::{TcHandle, TcMessage},
 };
 
-use crate::dataplane::Framing;
+use super::own_device;
+use crate::{dataplane::Framing, plan::IpFamily};
 
 #[derive(Debug, Default)]
 pub struct Topology {
     pub devices: BTreeMap<u32, NetDevice>,
     /// In the kernel's order, which has each device's primary address first.
     pub addresses: Vec<DeviceAddress>,
-    /// The devices that a default route leaves by, in any table.
-    pub default_exits: BTreeSet<u32>,
+    /// The devices that the main table's default routes leave by.
+    pub default_exits: BTreeSet<(u32, IpFamily)>,
+    /// The devices with a qdisc for classic ingress filters.
+    pub classic_ingress: BTreeSet<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +39,10 @@ pub struct NetDevice {
     pub framing: Option<Framing>,
     pub mac: Mac,
     pub is_up: bool,
+    pub mtu: u32,
+    pub carrier_losses: u32,
+    /// Whether IPv4 packets may come in here from any routable source, the node's own included.
+    pub takes_any_source: bool,
     pub master: Option<Master>,
     /// The device that this one is stacked on or paired with, if that is in our namespace.
     pub lower: Option<u32>,
@@ -51,6 +60,8 @@ pub enum Kind {
     Subinterface,
     /// It only ever shows packets that another device shows too.
     Mirror,
+    /// `shunt0` or its peer.
+    Own,
     Other,
 }
 
@@ -65,6 +76,7 @@ pub enum Master {
 pub struct DeviceAddress {
     pub device: u32,
     pub address: IpAddr,
+    pub prefix_length: u8,
     /// How good a source it makes: least is best. `None` if it cannot be one for forwarded packets.
     pub source_rank: Option<u8>,
 }
@@ -72,6 +84,30 @@ pub struct DeviceAddress {
 impl Topology {
     pub fn name_of(&self, device: u32) -> &str {
         self.devices.get(&device).map_or("", |device| &device.name)
+    }
+
+    pub fn index_of(&self, name: &str) -> Option<u32> {
+        self.devices
+            .iter()
+            .find(|(_, device)| device.name == name)
+            .map(|(&index, _)| index)
+    }
+
+    pub fn has_default_route_by(&self, device: u32) -> bool {
+        [IpFamily::V4, IpFamily::V6]
+            .iter()
+            .any(|&family| self.default_exits.contains(&(device, family)))
+    }
+
+    /// Says whether anything changed.
+    pub fn set_qdisc(&mut self, message: &TcMessage, is_present: bool) -> bool {
+        let device = message.header.index.cast_unsigned();
+        message.header.parent == TcHandle::INGRESS
+            && if is_present {
+                self.classic_ingress.insert(device)
+            } else {
+                self.classic_ingress.remove(&device)
+            }
     }
 
     /// Says whether anything changed.
@@ -83,7 +119,8 @@ impl Topology {
         let index = message.header.index;
         if !is_present {
             self.addresses.retain(|address| address.device != index);
-            self.default_exits.remove(&index);
+            self.default_exits.retain(|&(device, _)| device != index);
+            self.classic_ingress.remove(&index);
             return self.devices.remove(&index).is_some();
         }
         let device = NetDevice::of(message);
@@ -109,12 +146,17 @@ impl Topology {
     }
 
     pub fn add_route(&mut self, message: &RouteMessage) {
+        let family = if message.header.address_family == AddressFamily::Inet {
+            IpFamily::V4
+        } else {
+            IpFamily::V6
+        };
         for attribute in message.attributes.iter().filter(|_| is_default(message)) {
             match attribute {
-                RouteAttribute::Oif(device) => _ = self.default_exits.insert(*device),
+                RouteAttribute::Oif(device) => _ = self.default_exits.insert((*device, family)),
                 RouteAttribute::MultiPath(hops) => self
                     .default_exits
-                    .extend(hops.iter().map(|hop| hop.interface_index)),
+                    .extend(hops.iter().map(|hop| (hop.interface_index, family))),
                 _ => {}
             }
         }
@@ -122,7 +164,9 @@ impl Topology {
 }
 
 pub fn is_default(route: &RouteMessage) -> bool {
-    route.header.destination_prefix_length == 0 && route.header.kind == RouteType::Unicast
+    route.header.table == RouteHeader::RT_TABLE_MAIN
+        && route.header.destination_prefix_length == 0
+        && route.header.kind == RouteType::Unicast
 }
 
 impl NetDevice {
@@ -156,6 +200,9 @@ impl NetDevice {
                 .contains(LinkFlags::Port)
                 .then_some(Master::Aggregate),
             lower: None,
+            mtu: 0,
+            carrier_losses: 0,
+            takes_any_source: false,
         };
         let is_lower_elsewhere = attributes
             .iter()
@@ -172,6 +219,11 @@ impl NetDevice {
                         .as_slice()
                         .try_into()
                         .map_or(Mac::NONE, |octets| Mac { octets });
+                }
+                LinkAttribute::Mtu(mtu) => device.mtu = *mtu,
+                LinkAttribute::CarrierDownCount(count) => device.carrier_losses = *count,
+                LinkAttribute::AfSpecUnspec(families) => {
+                    device.takes_any_source = takes_any_source(families)
                 }
                 LinkAttribute::Link(lower) if !is_lower_elsewhere => device.lower = Some(*lower),
                 LinkAttribute::LinkInfo(infos) => {
@@ -192,8 +244,20 @@ impl NetDevice {
                 _ => {}
             }
         }
+        if device.kind == Kind::Veth
+            && [own_device::NAME, own_device::PEER].contains(&&*device.name)
+        {
+            device.kind = Kind::Own;
+        }
         device
     }
+}
+
+fn takes_any_source(families: &[AfSpecUnspec]) -> bool {
+    let is_loose = |setting: &AfSpecInet| matches!(setting, AfSpecInet::DevConf(conf) if conf.rp_filter == 2 && conf.accept_local != 0);
+    families.iter().any(
+        |family| matches!(family, AfSpecUnspec::Inet(settings) if settings.iter().any(is_loose)),
+    )
 }
 
 impl Kind {
@@ -240,6 +304,7 @@ impl DeviceAddress {
         Some(Self {
             device: header.index,
             address: addresses.min()?.1,
+            prefix_length: header.prefix_len,
             source_rank: is_usable.then_some(rank),
         })
     }

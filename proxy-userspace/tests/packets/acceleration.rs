@@ -1,18 +1,11 @@
 //! XDP and the tc short cut.
 
 use proxy_common::Path;
-use shunt::dataplane::Switches;
 
 use crate::{packet::*, rig::*};
 
 fn accelerated(test: impl Fn(&Rig) + Sync) {
-    with_switches(
-        Switches {
-            accelerate: true,
-            ..Switches::default()
-        },
-        test,
-    );
+    configured(|config| config.accelerate = true, test);
 }
 
 #[test]

@@ -95,40 +95,41 @@ fn a_socket_or_masquerade_that_picks_a_flows_port_is_moved_off_it() {
 
 #[test]
 fn a_flow_takes_no_port_that_is_in_use_or_a_node_port() {
-    in_both_families(|rig| {
-        let pool = proxy_common::PortPool::new(&(NODE_PORT..=NODE_PORT + 2), &(0..=0));
-        shunt::dataplane::write_settings(&rig.pins, &[], pool).unwrap();
-        rig.serve(&[REMOTE_BACKEND]);
-        for transport in OPENINGS {
-            let own = Packet::new(
-                transport,
-                rig.at(NODE, NODE_PORT + 1),
-                rig.at(REMOTE_BACKEND, 8080),
-            );
-            assert_eq!(
-                rig.expect(
-                    Verdict::Continue,
-                    Hook::Egress(Device::Node, Device::Uplink),
-                    &own
-                ),
-                own
-            );
+    configured(
+        |config| config.source_ports = Some(NODE_PORT..=NODE_PORT + 2),
+        |rig| {
+            rig.serve(&[REMOTE_BACKEND]);
+            for transport in OPENINGS {
+                let own = Packet::new(
+                    transport,
+                    rig.at(NODE, NODE_PORT + 1),
+                    rig.at(REMOTE_BACKEND, 8080),
+                );
+                assert_eq!(
+                    rig.expect(
+                        Verdict::Continue,
+                        Hook::Egress(Device::Node, Device::Uplink),
+                        &own
+                    ),
+                    own
+                );
 
-            let request =
-                |port| Packet::new(transport, rig.at(OUTSIDE, port), rig.at(NODE, NODE_PORT));
-            let (_, received) = rig.establish(Device::Uplink, Device::Uplink, &request(40000));
-            assert_eq!(received.source.port(), NODE_PORT + 2);
+                let request =
+                    |port| Packet::new(transport, rig.at(OUTSIDE, port), rig.at(NODE, NODE_PORT));
+                let (_, received) = rig.establish(Device::Uplink, Device::Uplink, &request(40000));
+                assert_eq!(received.source.port(), NODE_PORT + 2);
+                assert_eq!(
+                    rig.run(Hook::Ingress(Device::Uplink), &request(40001).frame())
+                        .0,
+                    Verdict::Drop
+                );
+            }
             assert_eq!(
-                rig.run(Hook::Ingress(Device::Uplink), &request(40001).frame())
-                    .0,
-                Verdict::Drop
+                rig.counters().refused(proxy_common::Refusal::NoSourcePort),
+                2
             );
-        }
-        assert_eq!(
-            rig.counters().refused(proxy_common::Refusal::NoSourcePort),
-            2
-        );
-    });
+        },
+    );
 }
 
 #[test]

@@ -9,9 +9,9 @@ use std::{
     thread,
 };
 
-use proxy_common::{Address, Flow, FlowEvent, FlowKey, Ipv4, Ipv6, PortPool, Refusal, limits};
+use proxy_common::{Address, Flow, FlowEvent, FlowKey, Ipv4, Ipv6, Refusal, limits};
 use shunt::{
-    dataplane::{Expiry, Table, family_map, write_settings},
+    dataplane::{Expiry, Table, family_map},
     plan::{IpFamily, ServicePlan},
 };
 use zerocopy::TryFromBytes;
@@ -181,29 +181,31 @@ fn two_first_packets_on_two_cpus_agree() {
 
 #[test]
 fn closed_flows_give_up_their_ports() {
-    in_both_families(|rig| {
-        write_settings(&rig.pins, &[], PortPool::new(&(2000..=2003), &(0..=0))).unwrap();
-        rig.serve(&[REMOTE_BACKEND]);
-        for port in 40000..40040 {
-            let syn = Packet::new(
-                Transport::syn(1),
-                rig.at(OUTSIDE, port),
-                rig.at(NODE, NODE_PORT),
-            );
-            let (sent, received) = rig.establish(Device::Uplink, Device::Uplink, &syn);
-            rig.forward(
-                Device::Uplink,
-                Device::Uplink,
-                &sent.with_flags(if port % 2 == 0 { FIN | ACK } else { RST }),
-            );
-            rig.forward(
-                Device::Uplink,
-                Device::Uplink,
-                &received.answer().with_flags(FIN | ACK),
-            );
-        }
-        assert!(flow_keys(rig) <= 4 * limits::KEYS_PER_FLOW);
-    });
+    configured(
+        |config| config.source_ports = Some(2000..=2003),
+        |rig| {
+            rig.serve(&[REMOTE_BACKEND]);
+            for port in 40000..40040 {
+                let syn = Packet::new(
+                    Transport::syn(1),
+                    rig.at(OUTSIDE, port),
+                    rig.at(NODE, NODE_PORT),
+                );
+                let (sent, received) = rig.establish(Device::Uplink, Device::Uplink, &syn);
+                rig.forward(
+                    Device::Uplink,
+                    Device::Uplink,
+                    &sent.with_flags(if port % 2 == 0 { FIN | ACK } else { RST }),
+                );
+                rig.forward(
+                    Device::Uplink,
+                    Device::Uplink,
+                    &received.answer().with_flags(FIN | ACK),
+                );
+            }
+            assert!(flow_keys(rig) <= 4 * limits::KEYS_PER_FLOW);
+        },
+    );
 }
 
 #[test]

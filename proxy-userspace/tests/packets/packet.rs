@@ -307,7 +307,7 @@ pub fn icmp_frame(kind: Icmp, source: IpAddr, destination: IpAddr, quote: &[u8])
     frame
 }
 
-fn ip_builder(
+pub fn ip_builder(
     source: IpAddr,
     destination: IpAddr,
     hop_limit: u8,

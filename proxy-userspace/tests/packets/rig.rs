@@ -17,7 +17,7 @@ use proxy_common::Protocol;
 use shunt::{
     dataplane::{self, CounterMap, Pins, Programs, ServiceMaps, Switches, Totals},
     model::ObjectName,
-    node::{self, Node},
+    node::{self, Node, NodeConfig, PodDetection},
     plan::{Backend, Frontend, IpFamily, PortKey, PortPlan, ServicePlan},
     writer::Writer,
 };
@@ -78,15 +78,15 @@ pub struct Rig {
 
 /// Runs `test` for each family, on a new node.
 pub fn in_both_families(test: impl Fn(&Rig) + Sync) {
-    with_switches(Switches::default(), test);
+    configured(|_| {}, test);
 }
 
-pub fn with_switches(switches: Switches, test: impl Fn(&Rig) + Sync) {
+pub fn configured(configure: impl Fn(&mut NodeConfig) + Sync, test: impl Fn(&Rig) + Sync) {
     for family in [IpFamily::V4, IpFamily::V6] {
         // Namespaces belong to a thread, and go with it.
         let outcome = thread::scope(|scope| {
             scope
-                .spawn(|| test(&Rig::new(family, switches).unwrap()))
+                .spawn(|| test(&Rig::new(family, &configure).unwrap()))
                 .join()
         });
         assert!(outcome.is_ok(), "failed for {family:?}");
@@ -94,7 +94,7 @@ pub fn with_switches(switches: Switches, test: impl Fn(&Rig) + Sync) {
 }
 
 impl Rig {
-    fn new(family: IpFamily, switches: Switches) -> anyhow::Result<Self> {
+    fn new(family: IpFamily, configure: impl Fn(&mut NodeConfig)) -> anyhow::Result<Self> {
         unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)
             .expect("these tests need root; run `cargo xtask test`");
         mount(
@@ -114,14 +114,18 @@ impl Rig {
         wire(family)?;
 
         let pins = Arc::new(Pins::claim(dataplane::PIN_ROOT.as_ref())?);
-        let programs = Arc::new(Mutex::new(Programs::load(&pins, switches)?));
-        let config = node::NodeConfig {
-            accelerate: switches.accelerate,
-            pods: node::PodDetection::ClusterCidr(vec![
-                network(family, [10, 244, 0, 0], 16).parse()?,
-            ]),
-            ..Default::default()
+
+        let pods = PodDetection::ClusterCidr(vec![network(family, [10, 244, 0, 0], 16).parse()?]);
+        let mut config = NodeConfig {
+            pods,
+            ..NodeConfig::default()
         };
+        configure(&mut config);
+        let switches = Switches {
+            accelerate: config.accelerate,
+            ..Switches::default()
+        };
+        let programs = Arc::new(Mutex::new(Programs::load(&pins, switches)?));
         let start = Node::start(pins.clone(), programs.clone(), config, node::channels().1);
         tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -156,8 +160,17 @@ impl Rig {
         );
     }
 
-    /// Over both TCP and UDP.
     pub fn serve_as(&self, name: &str, frontends: &[Frontend], backends: &[Host]) {
+        self.apply(name, self.plan(frontends, backends, |_| {}));
+    }
+
+    /// A port for each protocol, with both sets of backends.
+    pub fn plan(
+        &self,
+        frontends: &[Frontend],
+        backends: &[Host],
+        adjust: impl Fn(&mut PortPlan),
+    ) -> ServicePlan {
         let is_local = |host: Host| host == NODE || host[..3] == POD[..3];
         let mut backends: Vec<_> = backends
             .iter()
@@ -167,7 +180,7 @@ impl Rig {
             })
             .collect();
         backends.sort();
-        let ports = [Protocol::Tcp, Protocol::Udp].map(|protocol| {
+        let ports = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(|protocol| {
             let mut port = PortPlan::new(PortKey {
                 name: "".into(),
                 protocol,
@@ -175,18 +188,19 @@ impl Rig {
             });
             port.frontends = frontends.to_vec();
             port.backends.clone_from(&backends);
-            if protocol == Protocol::Udp {
-                port.list_serving([]);
-            }
+            port.local_backends = backends
+                .iter()
+                .filter(|backend| backend.local)
+                .copied()
+                .collect();
+            adjust(&mut port);
+            port.list_serving([]);
             port
         });
-        self.apply(
-            name,
-            ServicePlan {
-                ports: ports.into(),
-                ..ServicePlan::default()
-            },
-        );
+        ServicePlan {
+            ports: ports.into(),
+            ..ServicePlan::default()
+        }
     }
 
     pub fn apply(&self, name: &str, plan: ServicePlan) {
@@ -291,7 +305,7 @@ fn ip(family: IpFamily, host: Host) -> IpAddr {
     }
 }
 
-fn network(family: IpFamily, host: Host, prefix: u8) -> String {
+pub fn network(family: IpFamily, host: Host, prefix: u8) -> String {
     format!(
         "{}/{}",
         ip(family, host),

@@ -153,15 +153,6 @@ fn flows_caught_at_egress_are_translated_whole_and_redirected() {
             Uplink,
             Verdict::Continue,
         ),
-        (
-            POD,
-            (Pod, Uplink),
-            (CLUSTER_IP, 80),
-            LOCAL_BACKEND,
-            CLUSTER_IP,
-            Backend,
-            Verdict::Sent,
-        ),
     ];
     in_both_families(|rig| {
         let mut port = 40000;
@@ -255,5 +246,68 @@ fn only_a_frontends_own_address_port_and_protocol_are_claimed() {
             rig.expect(Verdict::Continue, Hook::Ingress(Device::Pod), &stray),
             stray
         );
+    });
+}
+
+#[test]
+fn a_caught_packet_for_a_local_backend_crosses_the_stack_again_in_both_directions() {
+    in_both_families(|rig| {
+        rig.serve(&[LOCAL_BACKEND]);
+        for transport in OPENINGS {
+            let sent = Packet::new(transport, rig.at(POD, 40000), rig.at(CLUSTER_IP, 80));
+            let received = rig.expect(
+                Verdict::Sent,
+                Hook::Egress(Device::Pod, Device::Uplink),
+                &sent,
+            );
+            assert_eq!(
+                received,
+                sent.between(
+                    rig.at(CLUSTER_IP, received.source.port()),
+                    rig.at(LOCAL_BACKEND, 8080)
+                )
+            );
+            assert_eq!(
+                rig.expect(
+                    Verdict::Continue,
+                    Hook::Egress(Device::Uplink, Device::Backend),
+                    &received
+                ),
+                received
+            );
+
+            let reply = received.answer();
+            assert_eq!(
+                rig.expect(Verdict::Continue, Hook::Ingress(Device::Backend), &reply),
+                reply
+            );
+            assert_eq!(
+                rig.expect(
+                    Verdict::Sent,
+                    Hook::Egress(Device::Backend, Device::Uplink),
+                    &reply
+                ),
+                sent.answer()
+            );
+        }
+    });
+}
+
+#[test]
+fn a_flow_goes_on_when_its_requests_stop_reaching_ingress() {
+    in_both_families(|rig| {
+        rig.serve(&[LOCAL_BACKEND]);
+        for transport in OPENINGS {
+            let first = Packet::new(transport, rig.at(POD, 40000), rig.at(CLUSTER_IP, 80));
+            let (sent, received) = rig.establish(Device::Pod, Device::Backend, &first);
+            assert_eq!(
+                rig.expect(
+                    Verdict::Sent,
+                    Hook::Egress(Device::Pod, Device::Uplink),
+                    &sent
+                ),
+                received
+            );
+        }
     });
 }

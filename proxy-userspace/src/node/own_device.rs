@@ -1,0 +1,102 @@
+//! `shunt0`: where the node's own packets for Services are routed, and where packets come in that
+//! must cross the stack once more. It is one end of a veth pair, since every kernel for Kubernetes
+//! has veth; nothing that reaches the other end goes further.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use rtnetlink::{
+    LinkUnspec, LinkVeth,
+    packet_route::{
+        address::AddressScope,
+        link::{AfSpecInet, AfSpecUnspec, InetDevConf, LinkAttribute},
+    },
+};
+
+use super::{
+    netlink::Netlink,
+    topology::{Kind, Topology},
+};
+
+pub const NAME: &str = "shunt0";
+pub const PEER: &str = "shunt1";
+/// Never a source. On a device without any address, even a loose reverse-path filter is strict.
+pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(169, 254, 83, 72));
+
+/// Makes the pair if need be, and mends what differs.
+pub async fn ensure(netlink: &mut Netlink) -> anyhow::Result<()> {
+    let requests = netlink.requests().clone();
+    if netlink.topology().index_of(NAME).is_none() {
+        requests
+            .link()
+            .add(LinkVeth::new(NAME, PEER).arp(false).build())
+            .execute()
+            .await?;
+        netlink.reread().await?;
+    }
+    let topology = netlink.topology();
+    let mtu = smallest_mtu(topology);
+    let mut is_changed = false;
+    for (&index, device) in topology
+        .devices
+        .iter()
+        .filter(|(_, device)| device.kind == Kind::Own)
+    {
+        let takes_any_source = device.name == PEER || device.takes_any_source;
+        if !device.is_up || device.mtu != mtu || !takes_any_source {
+            const LOOSE: i32 = 2;
+            let mut conf = InetDevConf::default();
+            (conf.rp_filter, conf.accept_local) = (LOOSE, 1);
+            let conf = LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet(vec![
+                AfSpecInet::DevConfRequest(conf),
+            ])]);
+            requests
+                .link()
+                .set(
+                    LinkUnspec::new_with_index(index)
+                        .mtu(mtu)
+                        .up()
+                        .append_extra_attribute(conf)
+                        .build(),
+                )
+                .execute()
+                .await?;
+            is_changed = true;
+        }
+        if device.name == NAME
+            && !topology
+                .addresses
+                .iter()
+                .any(|known| (known.device, known.address) == (index, ADDRESS))
+        {
+            let mut add = requests.address().add(index, ADDRESS, 32).replace();
+            add.message_mut().header.scope = AddressScope::Link;
+            add.execute().await?;
+        }
+    }
+    if is_changed {
+        netlink.reread().await
+    } else {
+        Ok(())
+    }
+}
+
+pub async fn remove(netlink: &Netlink) -> anyhow::Result<()> {
+    if let Some(index) = netlink.topology().index_of(NAME) {
+        netlink.requests().link().del(index).execute().await?;
+    }
+    Ok(())
+}
+
+/// The stack cuts packets to fit before the backend is chosen, so they must fit every way there.
+fn smallest_mtu(topology: &Topology) -> u32 {
+    /// Below it, the device would lose IPv6.
+    const LEAST: u32 = 1280;
+    let carriers = topology.devices.values().filter(|device| {
+        device.is_up && device.framing.is_some() && !matches!(device.kind, Kind::Own | Kind::Mirror)
+    });
+    carriers
+        .map(|device| device.mtu)
+        .min()
+        .unwrap_or(LEAST)
+        .clamp(LEAST, u16::MAX.into())
+}

@@ -1,0 +1,275 @@
+//! Routing the node's own packets for Services to `shunt0`.
+//!
+//! Any route would bring them to an egress hook, but there may be none, its next hop may not
+//! answer, and its MTU may be more than the way to a backend takes. Only what shunt serves is
+//! routed, so all else goes on as if shunt were not there: each ClusterIP in a table of ours, and
+//! an external frontend that the node could not reach by a rule for its one port.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    time::Duration,
+};
+
+use anyhow::Context;
+use ipnet::IpNet;
+use rtnetlink::{
+    Handle, RouteMessageBuilder,
+    packet_route::route::{RouteAddress, RouteAttribute, RouteMessage},
+};
+use tokio::sync::{mpsc, watch};
+use tracing::warn;
+
+use super::{
+    Destination, DestinationChange,
+    layout::Layout,
+    netlink,
+    rules::{CLUSTER_IP_TABLE, PORT_TABLE, Rule, set_rules},
+    topology::Topology,
+};
+use crate::plan::IpFamily;
+
+/// Network managers remove rules that they do not know.
+const CHECK_RULES_EVERY: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+
+/// What the routes depend on, besides the Services.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Surroundings {
+    /// `shunt0`, and how often it has lost its routes by going down.
+    device: Option<(u32, u32)>,
+    /// For each family that the node has an address in.
+    sources: HashMap<IpFamily, IpAddr>,
+    has_default_route: BTreeSet<IpFamily>,
+    addresses: HashSet<IpAddr>,
+    subnets: Vec<IpNet>,
+}
+
+impl Surroundings {
+    pub fn of(topology: &Topology, layout: &Layout) -> Self {
+        Self {
+            device: layout
+                .own_device
+                .map(|index| (index, topology.devices[&index].carrier_losses)),
+            sources: layout
+                .default_sources
+                .iter()
+                .map(|&source| (IpFamily::of(source), source))
+                .collect(),
+            has_default_route: topology
+                .default_exits
+                .iter()
+                .map(|&(_, family)| family)
+                .collect(),
+            addresses: layout.addresses.clone(),
+            subnets: topology
+                .addresses
+                .iter()
+                .filter_map(|known| IpNet::new(known.address, known.prefix_length).ok())
+                .collect(),
+        }
+    }
+
+    /// Whether the node might not get a packet for `address` as far as a device.
+    fn is_out_of_reach(&self, address: IpAddr) -> bool {
+        !self.addresses.contains(&address)
+            && (!self.has_default_route.contains(&IpFamily::of(address))
+                || self.subnets.iter().any(|subnet| subnet.contains(&address)))
+    }
+}
+
+#[derive(Default)]
+struct Routes {
+    cluster_ips: HashSet<IpAddr>,
+    external: BTreeSet<Destination>,
+    /// ClusterIPs whose route may be wrong.
+    unsettled: BTreeSet<IpAddr>,
+    /// The ClusterIPs in the table, each with its source. `None` until the table has been read.
+    installed: Option<HashMap<IpAddr, Option<IpAddr>>>,
+    are_rules_settled: bool,
+    is_complete: bool,
+    surroundings: Surroundings,
+}
+
+/// Ends when either channel closes.
+pub async fn follow(
+    requests: Handle,
+    mut changes: mpsc::UnboundedReceiver<DestinationChange>,
+    mut surroundings: watch::Receiver<Surroundings>,
+) {
+    let mut routes = Routes::default();
+    let mut batch = Vec::new();
+    loop {
+        routes.set_surroundings(surroundings.borrow_and_update().clone());
+        batch.drain(..).for_each(|change| routes.apply(change));
+        let result = routes.write(&requests).await;
+        if let Err(error) = &result {
+            warn!("routing Services to shunt0: {error:#}; trying again");
+        }
+        tokio::select! {
+            count = changes.recv_many(&mut batch, usize::MAX) => if count == 0 { return },
+            changed = surroundings.changed() => if changed.is_err() { return },
+            () = tokio::time::sleep(if result.is_ok() { CHECK_RULES_EVERY } else { RETRY_AFTER }) => routes.are_rules_settled = false,
+        }
+    }
+}
+
+impl Routes {
+    fn set_surroundings(&mut self, new: Surroundings) {
+        if (new.device, &new.sources) != (self.surroundings.device, &self.surroundings.sources) {
+            self.installed = None;
+        }
+        self.are_rules_settled &= new == self.surroundings;
+        self.surroundings = new;
+    }
+
+    fn apply(&mut self, change: DestinationChange) {
+        match change {
+            DestinationChange::Added(Destination::ClusterIp(address)) => {
+                _ = (
+                    self.cluster_ips.insert(address),
+                    self.unsettled.insert(address),
+                )
+            }
+            DestinationChange::Removed(Destination::ClusterIp(address)) => {
+                _ = (
+                    self.cluster_ips.remove(&address),
+                    self.unsettled.insert(address),
+                )
+            }
+            DestinationChange::Added(external) => {
+                self.are_rules_settled &= !self.external.insert(external)
+            }
+            DestinationChange::Removed(external) => {
+                self.are_rules_settled &= !self.external.remove(&external)
+            }
+            DestinationChange::Complete => {
+                (self.is_complete, self.installed, self.are_rules_settled) = (true, None, false)
+            }
+        }
+    }
+
+    async fn write(&mut self, requests: &Handle) -> anyhow::Result<()> {
+        let Some((device, _)) = self.surroundings.device.filter(|_| self.is_complete) else {
+            return Ok(());
+        };
+        if self.installed.is_none() {
+            let installed = read_table(requests).await?;
+            for (&family, &source) in &self.surroundings.sources {
+                let default = route(
+                    PORT_TABLE,
+                    device,
+                    IpNet::new(unspecified(family), 0)?,
+                    Some(source),
+                )?;
+                requests.route().add(default).replace().execute().await?;
+            }
+            self.unsettled
+                .extend(installed.keys().chain(&self.cluster_ips));
+            self.installed = Some(installed);
+        }
+        let installed = self.installed.get_or_insert_default();
+        while let Some(&address) = self.unsettled.first() {
+            let source = self
+                .surroundings
+                .sources
+                .get(&IpFamily::of(address))
+                .copied()
+                .filter(|_| self.cluster_ips.contains(&address));
+            let message = route(CLUSTER_IP_TABLE, device, address.into(), source)?;
+            if source.is_some() && installed.get(&address) != Some(&source) {
+                requests
+                    .route()
+                    .add(message)
+                    .replace()
+                    .execute()
+                    .await
+                    .with_context(|| format!("adding {address}"))?;
+                installed.insert(address, source);
+            } else if source.is_none() && installed.remove(&address).is_some() {
+                // Someone may have been quicker.
+                _ = requests.route().del(message).execute().await;
+            }
+            self.unsettled.pop_first();
+        }
+        if !self.are_rules_settled {
+            set_rules(requests, &self.rules()).await?;
+            self.are_rules_settled = true;
+        }
+        Ok(())
+    }
+
+    fn rules(&self) -> BTreeSet<Rule> {
+        let tables = self
+            .surroundings
+            .sources
+            .keys()
+            .map(|&family| Rule::ClusterIps(family));
+        let ports = self
+            .external
+            .iter()
+            .filter_map(|destination| match *destination {
+                Destination::External(address, protocol) => Some((address, protocol)),
+                Destination::ClusterIp(_) => None,
+            });
+        let is_needed = |address| {
+            self.surroundings
+                .sources
+                .contains_key(&IpFamily::of(address))
+                && self.surroundings.is_out_of_reach(address)
+        };
+        let ports = ports.filter(|(address, _)| is_needed(address.ip()));
+        tables
+            .chain(ports.map(|(address, protocol)| {
+                Rule::Port(address.ip(), protocol as u8, address.port())
+            }))
+            .collect()
+    }
+}
+
+fn unspecified(family: IpFamily) -> IpAddr {
+    match family {
+        IpFamily::V4 => Ipv4Addr::UNSPECIFIED.into(),
+        IpFamily::V6 => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
+
+fn route(
+    table: u32,
+    device: u32,
+    destination: IpNet,
+    source: Option<IpAddr>,
+) -> anyhow::Result<RouteMessage> {
+    let builder = RouteMessageBuilder::<IpAddr>::new()
+        .table_id(table)
+        .output_interface(device);
+    let builder = builder.destination_prefix(destination.addr(), destination.prefix_len())?;
+    Ok(if let Some(source) = source {
+        builder.pref_source(source)?
+    } else {
+        builder
+    }
+    .build())
+}
+
+async fn read_table(requests: &Handle) -> anyhow::Result<HashMap<IpAddr, Option<IpAddr>>> {
+    let ip = |address: &RouteAddress| match *address {
+        RouteAddress::Inet(address) => Some(IpAddr::from(address)),
+        RouteAddress::Inet6(address) => Some(address.into()),
+        _ => None,
+    };
+    let mut installed = HashMap::new();
+    netlink::visit_routes(requests, CLUSTER_IP_TABLE, |route| {
+        let (mut destination, mut source) = (None, None);
+        for attribute in &route.attributes {
+            match attribute {
+                RouteAttribute::Destination(address) => destination = ip(address),
+                RouteAttribute::PrefSource(address) => source = ip(address),
+                _ => {}
+            }
+        }
+        installed.extend(destination.map(|destination| (destination, source)));
+    })
+    .await?;
+    Ok(installed)
+}
