@@ -16,7 +16,7 @@ impl Family {
     pub const ALL: [Self; 2] = [Self::V4, Self::V6];
 
     /// The option that selects this family in `ip`.
-    pub(crate) fn flag(self) -> &'static str {
+    pub fn flag(self) -> &'static str {
         Dual { v4: "-4", v6: "-6" }[self]
     }
 }

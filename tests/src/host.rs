@@ -12,8 +12,8 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::Dual;
 use crate::sandbox::{self, Namespaces, Sandbox};
+use crate::{Dual, Family};
 
 /// A network namespace with its own `/sys` and bpffs. Clones refer to the same host.
 #[derive(Clone)]
@@ -49,6 +49,9 @@ impl Host {
             host.sysctl(&format!("ipv4/conf/{scope}/rp_filter"), "0")?;
         }
         host.sysctl("ipv6/conf/default/accept_dad", "0")?;
+        // Tests provoke ICMP errors faster than the default allows.
+        host.sysctl("ipv4/icmp_ratelimit", "0")?;
+        host.sysctl("ipv6/icmp/ratelimit", "0")?;
         host.run("ip link set lo up")?;
         Ok(host)
     }
@@ -105,9 +108,25 @@ impl Host {
             .with_context(|| format!("setting net/{key} on {}", self.name))
     }
 
+    /// Adds the rules that `describe` gives in each family, in the format of `iptables-save`.
+    pub fn add_iptables_rules(&self, describe: impl Fn(Family) -> String) -> Result<()> {
+        self.run_with_input("iptables-restore --noflush", &describe(Family::V4))?;
+        self.run_with_input("ip6tables-restore --noflush", &describe(Family::V6))?;
+        Ok(())
+    }
+
+    pub fn add_nftables_rules(&self, script: &str) -> Result<()> {
+        self.run_with_input("nft --file -", script).map(drop)
+    }
+
     /// One of the kernel's protocol counters, such as `("Udp", "InDatagrams")`.
     pub fn protocol_counter(&self, group: &str, name: &str) -> Result<u64> {
-        let tables = self.run("cat /proc/net/snmp /proc/net/netstat")?;
+        let tables = self.run("cat /proc/net/snmp /proc/net/netstat /proc/net/snmp6")?;
+        // IPv6 has a line for each counter. The others have a line of names, then one of values.
+        let label = format!("{group}{name} ");
+        if let Some(value) = tables.lines().find_map(|line| line.strip_prefix(&label)) {
+            return Ok(value.trim().parse()?);
+        }
         let prefix = format!("{group}:");
         let mut rows = tables.lines().filter_map(|line| line.strip_prefix(&prefix));
         let mut row = || rows.next().unwrap_or_default().split_whitespace();

@@ -54,9 +54,9 @@ impl Lab {
             Node::new(&sandbox, 2, network)?,
         ];
         underlay::build(&router, &outside, &nodes)?;
-        for node in &nodes {
-            let peers: Vec<_> = nodes.iter().filter(|n| n.number != node.number).collect();
-            network.shape().set_up_node(node, &peers, &router)?;
+        let [first, second] = &nodes;
+        for (node, peer) in [(first, second), (second, first)] {
+            network.shape().set_up_node(node, peer, &router)?;
         }
         fs::create_dir(router.file(Self::MANIFESTS))?;
         let control_plane = match source {

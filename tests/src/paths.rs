@@ -35,6 +35,13 @@ pub fn search_path() -> OsString {
     path
 }
 
+/// The folder of the reference CNI plugins, which differs between distributions.
+pub fn cni_plugins() -> Option<&'static Path> {
+    let folders = ["/usr/lib/cni", "/usr/libexec/cni", "/opt/cni/bin"].map(Path::new);
+    let has_plugins = |folder: &&Path| folder.join("ptp").is_file();
+    folders.into_iter().find(has_plugins)
+}
+
 pub fn shunt_binary() -> Result<PathBuf> {
     let path = env::var_os(SHUNT_BINARY).map_or_else(|| target().join("debug/shunt"), Into::into);
     path.canonicalize().with_context(|| {

@@ -4,21 +4,45 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
+use nix::net::if_::if_nametoindex;
 
 use super::UPLINK;
 use crate::{Dual, Family, Host, eventually};
 
 pub const ETHERNET_MTU: u16 = 1500;
+/// The modes of `rp_filter`.
+pub const STRICT: &str = "1";
+pub const LOOSE: &str = "2";
 
 /// Joins `device` on `host` to the uplink of `peer` with a veth pair.
 pub fn connect(host: &Host, device: &str, peer: &Host, mtu: u16) -> Result<()> {
+    join((host, device), "", (peer, UPLINK), mtu)
+}
+
+/// Makes a veth pair. `options` are those of `ip link add`, for the first end.
+pub fn join(
+    (host, device): (&Host, &str),
+    options: &str,
+    (peer, peer_device): (&Host, &str),
+    mtu: u16,
+) -> Result<()> {
     host.run(&format!(
-        "ip link add {device} up mtu {mtu} type veth peer name {UPLINK} mtu {mtu} netns {}",
+        "ip link add {device} up mtu {mtu} {options} \
+         type veth peer name {peer_device} mtu {mtu} netns {}",
         peer.name
     ))?;
-    peer.run(&format!("ip link set {UPLINK} up"))?;
+    peer.run(&format!("ip link set {peer_device} up"))?;
     wait_until_usable(host, device)?;
-    wait_until_usable(peer, UPLINK)
+    wait_until_usable(peer, peer_device)
+}
+
+pub fn mac(host: &Host, device: &str) -> Result<String> {
+    let address = host.run(&format!("cat /sys/class/net/{device}/address"))?;
+    Ok(address.trim().to_owned())
+}
+
+pub fn index(host: &Host, device: &str) -> Result<u32> {
+    host.enter(|| Ok(if_nametoindex(device)?))
 }
 
 /// The kernel notices a carrier up to a second late. The link-local address appears when it has.

@@ -8,7 +8,7 @@ use super::UPLINK;
 use super::link::{self, ETHERNET_MTU};
 use crate::{Family, Host, Node, address};
 
-const LAN: &str = "lan";
+pub const LAN: &str = "lan";
 const WAN: &str = "wan";
 /// The routing table for what the outside host sends.
 const FROM_OUTSIDE: u8 = 100;
@@ -35,10 +35,14 @@ fn attach_node(router: &Host, node: &Node) -> Result<()> {
     let (host, port) = (&node.host, node.router_port());
     forward(host)?;
     link::connect(router, port, host, ETHERNET_MTU)?;
-    router.run(&format!("ip link set {port} master {LAN}"))?;
-    behave_like_a_wire(router, port)?;
+    add_to_lan(router, port)?;
     link::add_address(host, UPLINK, host.address, Some(address::lan()))?;
     link::add_route(host, |f| format!("default via {}", router.address[f]))
+}
+
+pub fn add_to_lan(router: &Host, port: &str) -> Result<()> {
+    router.run(&format!("ip link set {port} master {LAN}"))?;
+    behave_like_a_wire(router, port)
 }
 
 fn attach_outside(router: &Host, outside: &Host, entry: &Node) -> Result<()> {
@@ -72,8 +76,5 @@ fn behave_like_a_wire(router: &Host, port: &str) -> Result<()> {
 
 fn forward(host: &Host) -> Result<()> {
     host.sysctl("ipv4/ip_forward", "1")?;
-    host.sysctl("ipv6/conf/all/forwarding", "1")?;
-    // Tests provoke ICMP errors faster than the default allows.
-    host.sysctl("ipv4/icmp_ratelimit", "0")?;
-    host.sysctl("ipv6/icmp/ratelimit", "0")
+    host.sysctl("ipv6/conf/all/forwarding", "1")
 }

@@ -1,11 +1,12 @@
-//! flannel's VXLAN backend over the bridge plugin, with hairpin mode and `br_netfilter` on.
+//! flannel's VXLAN backend over the bridge plugin.
 
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
+use serde_json::json;
 
-use super::link::{self, ETHERNET_MTU};
-use super::{Shape, UPLINK};
+use super::link::{self, ETHERNET_MTU, LOOSE};
+use super::{Shape, UPLINK, cni};
 use crate::{Dual, Family, Host, Node, address};
 
 const BRIDGE: &str = "cni0";
@@ -15,39 +16,47 @@ const TUNNEL: Dual<&str> = Dual {
 };
 /// Leaves room for VXLAN over IPv6.
 const MTU: u16 = ETHERNET_MTU - 70;
-const LOOSE: &str = "2";
 
-pub struct Overlay;
+pub struct Flannel {
+    /// Whether netfilter sees bridged packets.
+    pub netfilter: bool,
+    /// Whether the bridge sends a frame back out of the port that it came by.
+    pub hairpin: bool,
+}
 
-impl Shape for Overlay {
-    fn set_up_node(&self, node: &Node, peers: &[&Node], _router: &Host) -> Result<()> {
+impl Shape for Flannel {
+    fn set_up_node(&self, node: &Node, peer: &Node, _router: &Host) -> Result<()> {
         let host = &node.host;
         link::set_reverse_path_filter(host, LOOSE)?;
-        link::set_bridge_netfilter(host, true).context("is br_netfilter loaded?")?;
+        link::set_bridge_netfilter(host, self.netfilter)
+            .context("run `sudo modprobe br_netfilter` first")?;
+        // The plugin would make it for the first pod, but some tests need the gateway without one.
         host.run(&format!(
             "ip link add {BRIDGE} up mtu {MTU} address 02:00:00:00:01:{:02x} type bridge",
             node.number
         ))?;
         link::add_address(host, BRIDGE, node.gateway(), Some(node.pod_cidr))?;
         for family in Family::ALL {
-            add_tunnel(node, peers, family)?;
-            let restore = match family {
-                Family::V4 => "iptables-restore",
-                Family::V6 => "ip6tables-restore",
-            };
-            host.run_with_input(restore, &netfilter_rules(node, family))?;
+            add_tunnel(node, peer, family)?;
         }
-        Ok(())
+        host.add_iptables_rules(|family| netfilter_rules(node, family))
     }
 
-    fn plug_pod(&self, node: &Node, device: &str, pod: &Host) -> Result<()> {
-        let host = &node.host;
-        link::connect(host, device, pod, MTU)?;
-        host.run(&format!("ip link set {device} master {BRIDGE}"))?;
-        host.run(&format!("bridge link set dev {device} hairpin on"))?;
-        link::wait_until_usable(host, BRIDGE)?;
-        link::add_address(pod, UPLINK, pod.address, Some(node.pod_cidr))?;
-        link::add_route(pod, |f| format!("default via {}", node.gateway()[f]))
+    fn plug_pod(&self, node: &Node, _number: u16, pod: &Host) -> Result<String> {
+        let cluster = address::cluster_cidr();
+        let bridge = json!({
+            "name": "cbr0",
+            "type": "bridge",
+            "bridge": BRIDGE,
+            "hairpinMode": self.hairpin,
+            "isDefaultGateway": true,
+            "ipMasq": false,
+            "mtu": MTU,
+            "ipam": cni::ipam(node, pod, &[cluster.v4, cluster.v6]),
+        });
+        let result = cni::add(node, pod, bridge)?;
+        link::wait_until_usable(&node.host, BRIDGE)?;
+        cni::usable_veth(node, pod, &result)
     }
 
     fn address_toward_remote_pods(&self, node: &Node) -> Dual<IpAddr> {
@@ -55,7 +64,7 @@ impl Shape for Overlay {
     }
 }
 
-fn tunnel_address(node: &Node) -> Dual<IpAddr> {
+pub fn tunnel_address(node: &Node) -> Dual<IpAddr> {
     node.pod_cidr.host(0)
 }
 
@@ -64,8 +73,8 @@ fn tunnel_mac(node: &Node, family: Family) -> String {
     format!("02:00:00:00:0{version}:{:02x}", node.number)
 }
 
-/// Nothing is learned: each peer gets a route, a neighbour entry and a forwarding entry.
-fn add_tunnel(node: &Node, peers: &[&Node], family: Family) -> Result<()> {
+/// Nothing is learned: the peer gets a route, a neighbour entry and a forwarding entry.
+fn add_tunnel(node: &Node, peer: &Node, family: Family) -> Result<()> {
     let (host, device) = (&node.host, TUNNEL[family]);
     host.run(&format!(
         "ip link add {device} up mtu {MTU} address {} \
@@ -75,22 +84,20 @@ fn add_tunnel(node: &Node, peers: &[&Node], family: Family) -> Result<()> {
     ))?;
     let own = tunnel_address(node)[family];
     host.run(&format!("ip addr add {own} dev {device}"))?;
-    for peer in peers {
-        let (pods, next_hop) = (peer.pod_cidr[family], tunnel_address(peer)[family]);
-        let (mac, remote) = (tunnel_mac(peer, family), peer.host.address[family]);
-        host.run(&format!(
-            "ip neigh add {next_hop} lladdr {mac} dev {device}"
-        ))?;
-        host.run(&format!("bridge fdb add {mac} dev {device} dst {remote}"))?;
-        host.run(&format!(
-            "ip route add {pods} via {next_hop} dev {device} onlink"
-        ))?;
-    }
+    let (pods, next_hop) = (peer.pod_cidr[family], tunnel_address(peer)[family]);
+    let (mac, remote) = (tunnel_mac(peer, family), peer.host.address[family]);
+    host.run(&format!(
+        "ip neigh add {next_hop} lladdr {mac} dev {device}"
+    ))?;
+    host.run(&format!("bridge fdb add {mac} dev {device} dst {remote}"))?;
+    host.run(&format!(
+        "ip route add {pods} via {next_hop} dev {device} onlink"
+    ))?;
     Ok(())
 }
 
 /// The rules that flanneld keeps with `--ip-masq`, in its order. 0x4000 is kube-proxy's mark.
-fn netfilter_rules(node: &Node, family: Family) -> String {
+pub fn netfilter_rules(node: &Node, family: Family) -> String {
     let (cluster, pods) = (address::cluster_cidr()[family], node.pod_cidr[family]);
     let multicast = match family {
         Family::V4 => "224.0.0.0/4",
