@@ -33,7 +33,13 @@ impl Options {
         match (self.here, self.overlay) {
             (true, _) => &[],
             (false, false) => &[Need::Lab, Need::ControlPlane, Need::Curl],
-            (false, true) => &[Need::Lab, Need::ControlPlane, Need::Curl, Need::Overlay],
+            (false, true) => &[
+                Need::Lab,
+                Need::ControlPlane,
+                Need::Curl,
+                Need::Cni,
+                Need::BridgeNetfilter,
+            ],
         }
     }
 }

@@ -33,6 +33,14 @@ impl<'a> Apt<'a> {
         Ok(())
     }
 
+    pub fn provide_cni_plugins(&self) -> Result<()> {
+        if paths::cni_plugins().is_some() {
+            return Ok(());
+        }
+        self.update("containernetworking-plugins")?;
+        self.install("containernetworking-plugins")
+    }
+
     /// Unpacked instead of installed, because the package would start etcd as a service.
     pub fn provide_etcd(&self) -> Result<()> {
         if is_installed("etcd") {

@@ -11,12 +11,11 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use shunt_lab::paths;
 use xshell::{Shell, cmd};
 
 use self::apt::Apt;
-use crate::root;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Need {
@@ -28,8 +27,10 @@ pub enum Need {
     ControlPlane,
     /// To run the real kube-proxy, in either mode.
     KubeProxy,
-    /// To build the overlay network.
-    Overlay,
+    /// To build the networks of real CNIs.
+    Cni,
+    /// To build flannel's among them. Only checked: loading the module changes the whole machine.
+    BridgeNetfilter,
     /// To try Services by hand.
     Curl,
 }
@@ -40,8 +41,9 @@ impl Need {
         Self::Lab,
         Self::ControlPlane,
         Self::KubeProxy,
-        Self::Overlay,
+        Self::Cni,
         Self::Curl,
+        Self::BridgeNetfilter,
     ];
 }
 
@@ -66,12 +68,16 @@ pub fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
                 kubernetes::install(sh, &apt, kubernetes::KUBE_PROXY)?;
             }
             Need::Curl => apt.provide(&[("curl", "curl")])?,
-            Need::Overlay => {
-                apt.provide(&[("iptables", "iptables")])?;
-                if !Path::new("/proc/sys/net/bridge").exists() {
-                    root::command(sh, &["modprobe", "br_netfilter"])?.run()?;
-                }
+            Need::Cni => {
+                apt.provide(&[("nft", "nftables"), ("iptables", "iptables")])?;
+                apt.provide_cni_plugins()?;
             }
+            Need::BridgeNetfilter => ensure!(
+                Path::new("/proc/sys/net/bridge").exists(),
+                "flannel's network needs the br_netfilter module. Run `sudo modprobe br_netfilter`, \
+                 then try again. Until the module is removed, this machine's firewall also sees \
+                 the traffic on its own bridges"
+            ),
         }
     }
     Ok(())
