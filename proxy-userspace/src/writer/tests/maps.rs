@@ -51,7 +51,7 @@ impl Served {
 #[derive(Default)]
 pub struct Model {
     pub entries: HashMap<Key, Entry>,
-    /// One for each coming write. After the last, all succeed.
+    /// One for each coming write, taken from the end. Once it is empty, all succeed.
     pub fails: Vec<bool>,
     /// Each write's key, and the view after it.
     pub writes: Vec<(Key, View)>,

@@ -191,6 +191,22 @@ fn a_change_of_policy_or_affinity_keeps_the_list() {
 }
 
 #[test]
+fn a_local_set_that_returns_before_its_old_slots_are_deleted_stays_whole() {
+    let (web, cluster) = service("web", 0, Frontend::ClusterIp);
+    let mut local = cluster.clone();
+    local.ports[0].policy.internal_local = true;
+    local.ports[0].local_backends = vec![backend(1)];
+    let mut agent = Agent::default();
+    agent.pass([(web.clone(), local.clone())]);
+
+    // The switch succeeds, and both attempts to delete the slot fail.
+    agent.maps.fail(vec![true, true, false]);
+    assert!(!agent.pass([(web.clone(), cluster)]));
+    assert!(agent.pass([(web, local)]));
+    assert_eq!(agent.maps.view(), agent.expected_view());
+}
+
+#[test]
 fn an_endpoint_stops_serving_right_after_the_switch() {
     let (web, mut plan) = service("web", 0, Frontend::ClusterIp);
     plan.ports[0].key.protocol = Protocol::Udp;
