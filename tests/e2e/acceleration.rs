@@ -29,9 +29,10 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
         let remote_pod = pod_server(lab, 1, "remote-pod")?;
         let remote_host = Server::start(&lab.nodes[1].host, 8080)?;
         // XDP cannot enter a tunnel.
-        let to_remote_pod = match network {
-            Network::Routed => "xdp",
-            Network::Overlay => "shortcut",
+        let to_remote_pod = if network == Network::Overlay {
+            "shortcut"
+        } else {
+            "xdp"
         };
         let (from_outside, from_pod) = (
             (Client::Outside, Exposure::NodePort),

@@ -5,7 +5,7 @@ use shunt_lab::cases::{Client, Dial, check_all, expect_backend};
 use shunt_lab::matrix::Backend;
 use shunt_lab::{Exposure, Family, Flow, Network, Node, Proxy};
 
-use crate::proxies::with_matrix;
+use crate::proxies::{in_lab, quick_matrix, served, with_matrix};
 
 tests!(kind_with_host_ports: plain, accelerated, kube_proxy => check_kind);
 tests!(calico: plain, accelerated, kube_proxy => |proxy| check(Network::Calico, proxy));
@@ -20,7 +20,10 @@ tests!(bridge_without_netfilter: plain, accelerated => |proxy| check_bridge(fals
 tests!(bridge_without_either: plain, accelerated => |proxy| check_bridge(false, false, proxy));
 
 fn check(network: Network, proxy: Proxy) -> Result<()> {
-    with_matrix(network, proxy, |matrix| matrix.check())
+    in_lab(network, proxy, |lab| {
+        let matrix = quick_matrix(lab)?;
+        served(lab, proxy, |_| matrix.check())
+    })
 }
 
 fn check_bridge(netfilter: bool, hairpin: bool, proxy: Proxy) -> Result<()> {
