@@ -54,7 +54,6 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
     let behaviours = by_name![
         ports_are_matched_by_name_in_each_slice,
         flows_spread_evenly_over_the_ready_endpoints_of_all_slices,
-        connections_outlive_their_endpoint_and_their_service,
         udp_flows_leave_a_removed_backend,
         a_service_is_refused_while_it_has_no_endpoints,
         pods_made_after_the_proxy_started_are_served,
@@ -69,6 +68,9 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
         };
         let agents = lab.start_proxies(proxy)?;
         check_all(behaviours.keys(), |name| behaviours[*name](&fixture))
+            // On its own: its bulk transfers overflow the ring of a veth with XDP, which would lose the
+            // others' datagrams.
+            .and_then(|()| connections_outlive_their_endpoint_and_their_service(&fixture))
             .inspect_err(|_| agents.iter().for_each(Agent::print_counters))
     })
 }
