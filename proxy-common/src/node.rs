@@ -72,7 +72,6 @@ pub enum PodTest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
-
 pub struct Settings<A> {
     pub pod_network: A,
     pub pod_mask: A,

@@ -74,6 +74,10 @@ impl Services {
                 continue;
             }
 
+            if !is_synced {
+                // Who counts as a pod, and where NodePorts are, may depend on it.
+                self.node.catch_up().await;
+            }
             due.extend(self.cluster.take_changed());
             let is_finished = self.write(&mut due);
             retry = (!is_finished).then(|| {

@@ -38,6 +38,8 @@ pub enum DestinationChange {
 pub struct NodeHandle {
     /// `None` until the source has said whether there is a Node object.
     pub object: watch::Sender<Option<NodeObject>>,
+    /// The last `object` that the maps follow.
+    applied: watch::Receiver<Option<NodeObject>>,
     pub destinations: mpsc::UnboundedSender<DestinationChange>,
     /// Where NodePorts are served. A family's unspecified address stands for all of its addresses.
     pub node_port_addresses: watch::Receiver<BTreeSet<IpAddr>>,
@@ -46,26 +48,34 @@ pub struct NodeHandle {
 /// The node's end.
 pub struct NodeInbox {
     pub(super) object: watch::Receiver<Option<NodeObject>>,
+    pub(super) applied: watch::Sender<Option<NodeObject>>,
     pub(super) destinations: mpsc::UnboundedReceiver<DestinationChange>,
     pub(super) node_port_addresses: watch::Sender<BTreeSet<IpAddr>>,
 }
 
 pub fn channels() -> (NodeHandle, NodeInbox) {
-    let (object, destinations, addresses) = (
-        watch::channel(None),
-        mpsc::unbounded_channel(),
-        watch::channel(BTreeSet::new()),
-    );
+    let (object, applied) = (watch::channel(None), watch::channel(None));
+    let (destinations, addresses) = (mpsc::unbounded_channel(), watch::channel(BTreeSet::new()));
     (
         NodeHandle {
             object: object.0,
+            applied: applied.1,
             destinations: destinations.0,
             node_port_addresses: addresses.1,
         },
         NodeInbox {
             object: object.1,
+            applied: applied.0,
             destinations: destinations.1,
             node_port_addresses: addresses.0,
         },
     )
+}
+
+impl NodeHandle {
+    /// Waits until the maps follow the Node object that was last sent, or the node's side has stopped.
+    pub async fn catch_up(&mut self) {
+        let sent = self.object.borrow().clone();
+        _ = self.applied.wait_for(|applied| *applied == sent).await;
+    }
 }

@@ -62,12 +62,14 @@ pub fn clean_up(pin_root: &Path) -> anyhow::Result<()> {
 pub struct Node {
     config: NodeConfig,
     object: watch::Receiver<Option<NodeObject>>,
+    applied: watch::Sender<Option<NodeObject>>,
     netlink: Netlink,
     ipsec: Policies,
     maps: NodeMaps,
     attacher: Attacher,
     layout: Layout,
-    node_port_addresses: watch::Sender<BTreeSet<IpAddr>>,
+    /// Where health check ports are to listen.
+    listening: watch::Sender<BTreeSet<IpAddr>>,
     surroundings: watch::Sender<Surroundings>,
 }
 
@@ -83,12 +85,13 @@ impl Node {
         let mut node = Self {
             config,
             object: inbox.object,
+            applied: inbox.applied,
             netlink: Netlink::connect().await?,
             ipsec: Policies::connect().await?,
             maps: NodeMaps::open(&pins)?,
             attacher: Attacher::adopt(pins, programs)?,
             layout: Layout::default(),
-            node_port_addresses: inbox.node_port_addresses,
+            listening: inbox.node_port_addresses,
             surroundings,
         };
         node.reconcile().await?;
@@ -134,6 +137,7 @@ impl Node {
         let primary = object.as_ref().map_or(&[][..], |object| &object.addresses);
         self.layout = Layout::of(self.netlink.topology(), primary, &self.config);
         self.write_maps(object.as_ref())?;
+        publish(&self.applied, object);
         self.attacher
             .forget_filters(self.netlink.take_lost_filters());
         let attached = self
@@ -147,8 +151,7 @@ impl Node {
         }
         // Only now: a route must not lead to our device before its programs do.
         let surroundings = Surroundings::of(self.netlink.topology(), &self.layout);
-        self.surroundings
-            .send_if_modified(|old| std::mem::replace(old, surroundings.clone()) != surroundings);
+        publish(&self.surroundings, surroundings);
         attached
     }
 
@@ -186,8 +189,7 @@ impl Node {
         let listening: BTreeSet<_> = wildcards
             .chain(single.map(|(&address, _)| address))
             .collect();
-        self.node_port_addresses
-            .send_if_modified(|old| std::mem::replace(old, listening.clone()) != listening);
+        publish(&self.listening, listening);
 
         self.maps
             .set_ranges(RangeSet::IpsecPeers, self.ipsec.destinations())?;
@@ -206,5 +208,12 @@ impl Node {
         facts.write(&mut self.maps.settings_v6)?;
         self.maps
             .set_ranges(RangeSet::NodePortClients, &self.config.node_port_clients)
+    }
+}
+
+/// Wakes the receivers only for a change.
+fn publish<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
+    if *sender.borrow() != value {
+        sender.send_replace(value);
     }
 }

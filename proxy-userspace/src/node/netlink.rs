@@ -155,7 +155,7 @@ impl Netlink {
             topology.set_qdisc(&qdisc, true);
         }
         visit_routes(requests, RouteHeader::RT_TABLE_MAIN.into(), |route| {
-            topology.add_route(route)
+            topology.add_route(route);
         })
         .await?;
         Ok(topology)

@@ -7,12 +7,13 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
 
 use anyhow::Context;
 use ipnet::IpNet;
+use proxy_common::Protocol;
 use rtnetlink::{
     Handle, RouteMessageBuilder,
     packet_route::route::{RouteAddress, RouteAttribute, RouteMessage},
@@ -81,7 +82,7 @@ impl Surroundings {
 #[derive(Default)]
 struct Routes {
     cluster_ips: HashSet<IpAddr>,
-    external: BTreeSet<Destination>,
+    external: BTreeSet<(SocketAddr, Protocol)>,
     /// ClusterIPs whose route may be wrong.
     unsettled: BTreeSet<IpAddr>,
     /// The ClusterIPs in the table, each with its source. `None` until the table has been read.
@@ -108,7 +109,7 @@ pub async fn follow(
         }
         tokio::select! {
             count = changes.recv_many(&mut batch, usize::MAX) => if count == 0 { return },
-            changed = surroundings.changed() => if changed.is_err() { return },
+            result = surroundings.changed() => if result.is_err() { return },
             () = tokio::time::sleep(if result.is_ok() { CHECK_RULES_EVERY } else { RETRY_AFTER }) => routes.are_rules_settled = false,
         }
     }
@@ -126,26 +127,22 @@ impl Routes {
     fn apply(&mut self, change: DestinationChange) {
         match change {
             DestinationChange::Added(Destination::ClusterIp(address)) => {
-                _ = (
-                    self.cluster_ips.insert(address),
-                    self.unsettled.insert(address),
-                )
+                self.cluster_ips.insert(address);
+                self.unsettled.insert(address);
             }
             DestinationChange::Removed(Destination::ClusterIp(address)) => {
-                _ = (
-                    self.cluster_ips.remove(&address),
-                    self.unsettled.insert(address),
-                )
+                self.cluster_ips.remove(&address);
+                self.unsettled.insert(address);
             }
-            DestinationChange::Added(external) => {
-                self.are_rules_settled &= !self.external.insert(external)
+            DestinationChange::Added(Destination::External(address, protocol)) => {
+                self.external.insert((address, protocol));
+                self.are_rules_settled = false;
             }
-            DestinationChange::Removed(external) => {
-                self.are_rules_settled &= !self.external.remove(&external)
+            DestinationChange::Removed(Destination::External(address, protocol)) => {
+                self.external.remove(&(address, protocol));
+                self.are_rules_settled = false;
             }
-            DestinationChange::Complete => {
-                (self.is_complete, self.installed, self.are_rules_settled) = (true, None, false)
-            }
+            DestinationChange::Complete => self.is_complete = true,
         }
     }
 
@@ -205,23 +202,20 @@ impl Routes {
             .sources
             .keys()
             .map(|&family| Rule::ClusterIps(family));
-        let ports = self
-            .external
-            .iter()
-            .filter_map(|destination| match *destination {
-                Destination::External(address, protocol) => Some((address, protocol)),
-                Destination::ClusterIp(_) => None,
-            });
+
         let is_needed = |address| {
             self.surroundings
                 .sources
                 .contains_key(&IpFamily::of(address))
                 && self.surroundings.is_out_of_reach(address)
         };
-        let ports = ports.filter(|(address, _)| is_needed(address.ip()));
+        let ports = self
+            .external
+            .iter()
+            .filter(|(address, _)| is_needed(address.ip()));
         tables
             .chain(ports.map(|(address, protocol)| {
-                Rule::Port(address.ip(), protocol as u8, address.port())
+                Rule::Port(address.ip(), *protocol as u8, address.port())
             }))
             .collect()
     }

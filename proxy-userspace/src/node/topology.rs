@@ -223,7 +223,7 @@ impl NetDevice {
                 LinkAttribute::Mtu(mtu) => device.mtu = *mtu,
                 LinkAttribute::CarrierDownCount(count) => device.carrier_losses = *count,
                 LinkAttribute::AfSpecUnspec(families) => {
-                    device.takes_any_source = takes_any_source(families)
+                    device.takes_any_source = takes_any_source(families);
                 }
                 LinkAttribute::Link(lower) if !is_lower_elsewhere => device.lower = Some(*lower),
                 LinkAttribute::LinkInfo(infos) => {
@@ -231,10 +231,10 @@ impl NetDevice {
                         match info {
                             LinkInfo::Kind(kind) => device.kind = Kind::of(kind, framing),
                             LinkInfo::PortKind(InfoPortKind::Bridge) => {
-                                device.master = master.map(Master::Bridge)
+                                device.master = master.map(Master::Bridge);
                             }
                             LinkInfo::PortKind(InfoPortKind::Team) => {
-                                device.master = Some(Master::Aggregate)
+                                device.master = Some(Master::Aggregate);
                             }
                             LinkInfo::PortKind(InfoPortKind::Vrf) => device.master = None,
                             _ => {}

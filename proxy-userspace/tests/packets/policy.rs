@@ -83,7 +83,7 @@ fn local_policies_narrow_the_choice_for_the_clients_that_they_bind() {
             rig.apply(
                 "web",
                 rig.plan(&frontends(rig), &[REMOTE_BACKEND], |port| {
-                    port.policy = policy
+                    port.policy = policy;
                 }),
             );
             assert_eq!(dial().is_none(), reached == LOCAL, "{row:?}");
@@ -99,7 +99,7 @@ fn affinity_spans_frontends_and_breaks_when_its_backend_leaves_the_set() {
             rig.apply(
                 "web",
                 rig.plan(&frontends(rig), backends, |port| {
-                    port.policy.affinity_seconds = NonZeroU32::new(600)
+                    port.policy.affinity_seconds = NonZeroU32::new(600);
                 }),
             );
         };
@@ -148,7 +148,7 @@ fn source_ranges_bind_their_own_kind_of_frontend() {
             rig.apply(
                 "web",
                 rig.plan(&frontends(rig), &[REMOTE_BACKEND], |port| {
-                    port.load_balancer_clients = Some([balancer_clients].into())
+                    port.load_balancer_clients = Some([balancer_clients].into());
                 }),
             );
             for (client, admitted) in [
