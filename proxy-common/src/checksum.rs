@@ -21,6 +21,11 @@ impl Sum {
         ((sum + (sum >> 16)) & 0xffff) as u16
     }
 
+    /// Whether adding it changes no checksum. One's complement has two zeros.
+    pub fn is_nothing(self) -> bool {
+        matches!(self.folded(), 0 | 0xffff)
+    }
+
     /// The checksum of data with this sum.
     pub fn checksum(self) -> u16 {
         !self.folded()

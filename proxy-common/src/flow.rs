@@ -51,6 +51,8 @@ pub struct Flow<A> {
     pub stack_port: u16,
     pub protocol: Protocol,
     pub delivery: Delivery,
+    /// Whether `source` has the address of the device that leads to the backend.
+    pub masqueraded: bool,
     /// Where the first request came in or, if it was caught at egress, was about to leave.
     pub first_device: u32,
     /// Seconds on the monotonic clock.
@@ -178,6 +180,7 @@ pub(crate) mod tests {
             stack_port: client.port,
             protocol,
             delivery,
+            masqueraded: false,
             first_device: 2,
             last_seen: 1000,
             requests: Half::SILENT,

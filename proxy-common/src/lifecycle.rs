@@ -145,6 +145,11 @@ impl<A: Address> Flow<A> {
     }
 
     /// Takes note of a packet, and says whether that changed anything.
+    #[inline(always)]
+    #[expect(
+        clippy::inline_always,
+        reason = "it runs for every packet, and a return can cost more than all of it"
+    )]
     pub fn observe(&mut self, sighting: &Sighting) -> bool {
         let mut changed = self.last_seen < sighting.now;
         if changed {

@@ -20,7 +20,7 @@ impl Mac {
 pub enum Facing {
     /// A veth whose other end is in a pod.
     Pod,
-    /// An uplink or a tunnel: whatever it leads to is not on this node.
+    /// An uplink or a tunnel. A backend behind it is on another node, unless its endpoint says otherwise.
     Network,
     /// Anything else, which may lead to pods on this node.
     Other,
@@ -44,7 +44,8 @@ pub struct Device {
     pub xdp: bool,
     /// Whether what comes in here is a pod's, under [`PodTest::Device`].
     pub brings_pods: bool,
-    pub padding: [u8; 7],
+    pub padding: [u8; 3],
+    pub mtu: u32,
 }
 
 /// Stored under each of the node's own addresses.

@@ -4,15 +4,17 @@
 //! through [`packet`], and learn from [`flows`] what a packet is. All of it is generic over the IP
 //! family, and [`kernel`] holds all `unsafe` code.
 //!
-//! Functions marked `#[inline(never)]` keep their own stack frame, since a whole call chain has only
-//! 512 bytes. They take at most five arguments and return at most one register.
+//! An established flow's packet makes two calls, with all else inlined in them: under some CPUs' mitigations, a return costs
+//! as much as a map lookup. The rest is `#[inline(never)]`, which keeps the programs small and each
+//! call chain within its 512 bytes of stack. Those functions take at most five arguments, and
+//! return at most one register.
 
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 #![expect(
     clippy::inline_always,
-    reason = "the verifier must see a bounds check beside its access"
+    reason = "see above; and the verifier must see a bounds check beside its access"
 )]
 
 mod flows;

@@ -7,7 +7,7 @@ use proxy_common::{Client, Flow, Frontend, FrontendKey, Refusal, Sighting, Treat
 
 use crate::{
     flows::{Claim, Origin, Seen},
-    hooks::shared::OpenChains,
+    hooks::shared::Chains,
     kernel::Route,
     packet::{Network, Packet, RateLimit},
 };
@@ -36,5 +36,5 @@ pub struct Scratch<A> {
     pub route: Route,
     /// This field and the next outlast a packet.
     pub icmp_rate: RateLimit,
-    pub open_chains: OpenChains,
+    pub chains: Chains,
 }

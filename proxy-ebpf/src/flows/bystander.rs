@@ -1,6 +1,6 @@
 //! Keeping track of the flows that are no Service's.
 
-use proxy_common::{Bystander, FlowKey, Role, Side, Tuple};
+use proxy_common::{Bystander, FlowKey, Protocol, Role, Side, Tuple};
 
 use crate::{kernel::maps::Table, packet::Family, scratch::Scratch};
 
@@ -35,16 +35,21 @@ pub(super) fn uses<A: Family>(scratch: &Scratch<A>, tuple: Tuple<A>) -> bool {
 }
 
 /// Sets `scratch.bystander`, and keeps the packet's flow alive if it is known.
-#[inline(never)]
+#[inline(always)]
 pub(super) fn recognize<A: Family>(scratch: &mut Scratch<A>) {
     scratch.bystander = Seen::NEVER;
     let (tuple, sighting) = (&scratch.packet.tuple, &scratch.sighting);
     if !sighting.segment.is_opening()
         && let Some(entry) = live_entry(scratch, *tuple)
     {
-        entry.observe(&sighting.segment, sighting.now);
+        let role = entry.role(tuple);
+        // Who opened a UDP flow is a guess if shunt started in its midst. A wrong one must not shut a
+        // client out of its Service for as long as it keeps trying.
+        if role == Role::Opener || scratch.packet.protocol != Protocol::Udp {
+            entry.observe(&sighting.segment, sighting.now);
+        }
         scratch.bystander = Seen {
-            role: entry.role(tuple),
+            role,
             cleared: entry.cleared,
         };
     }

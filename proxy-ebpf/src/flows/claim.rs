@@ -34,8 +34,8 @@ pub enum Claimed {
 #[repr(C)]
 pub struct Claim {
     seed: u32,
-    /// A masqueraded flow gets a random port. Any other keeps the client's if it can.
-    pub(super) is_masqueraded: bool,
+    /// Set for a flow whose source address changes. Any other keeps the client's port if it can.
+    pub(super) wants_random_port: bool,
     stack_clashed: bool,
     wire_clashed: bool,
     result: Claimed,
@@ -58,7 +58,7 @@ pub(super) fn claim<A: Family>(scratch: &mut Scratch<A>) -> Claimed {
     });
     let claim = &scratch.claim;
     if claim.result == Claimed::Done
-        && (claim.stack_clashed || (claim.wire_clashed && !claim.is_masqueraded))
+        && (claim.stack_clashed || (claim.wire_clashed && !claim.wants_random_port))
     {
         maps::count_flow(FlowEvent::Shifted);
     }
@@ -69,7 +69,7 @@ pub(super) fn claim<A: Family>(scratch: &mut Scratch<A>) -> Claimed {
 #[inline(never)]
 fn choose_ports<A: Family>(scratch: &mut Scratch<A>, attempt: u32) -> bool {
     let (claim, flow) = (&scratch.claim, &mut scratch.flow);
-    if claim.is_masqueraded || claim.stack_clashed || claim.wire_clashed {
+    if claim.wants_random_port || claim.stack_clashed || claim.wire_clashed {
         let Some(settings) = maps::settings::<A>() else {
             return false;
         };

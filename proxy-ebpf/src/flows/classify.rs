@@ -2,18 +2,50 @@
 
 use proxy_common::{Delivery, Direction, Protocol, Refusal, Role, ServiceId, Side};
 
-use super::{Origin, Outcome, Seen, bystander, open::open, service, table};
+use super::{Origin, Outcome, Seen, bystander, open::open, service, table, way};
 use crate::{
-    kernel::{Frame, LOOPBACK, Route, Skb, accelerated, maps},
-    packet::Family,
+    kernel::{
+        Frame, LOOPBACK, Route, Skb, accelerated,
+        maps::{self, Table},
+    },
+    packet::{Family, Kind, hold, parse},
     scratch::Scratch,
 };
 
 /// For a packet as it comes off the wire.
 #[inline(always)]
-pub fn arriving<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>, origin: Origin) -> Outcome {
+pub fn arriving<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    ip_offset: u16,
+    origin: Origin,
+) -> Outcome {
+    let outcome = read_arriving(frame, scratch, ip_offset, origin);
+    if outcome == Outcome::Opened {
+        open(frame, scratch)
+    } else {
+        outcome
+    }
+}
+
+/// [`Outcome::Opened`] asks for a flow, which is opened from a smaller stack frame.
+#[inline(never)]
+fn read_arriving<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    ip_offset: u16,
+    origin: Origin,
+) -> Outcome {
     scratch.origin = origin;
-    if is_known_on_wire(scratch) {
+    if parse(frame, scratch, ip_offset, Side::Wire).is_none()
+        || scratch.packet.kind == Kind::IcmpRedirect
+    {
+        return Outcome::Unreadable;
+    }
+    if origin == Origin::Xdp && !scratch.packet.is_plain() {
+        return Outcome::Bystander;
+    }
+    if is_known_on_wire(frame, scratch) {
         return Outcome::Known;
     }
     // Whatever arrives on `lo` has just passed its egress, which opens the flows.
@@ -29,54 +61,98 @@ pub fn arriving<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>, origin: 
         }
     }
     if is_newcomer_at_ingress(scratch) {
-        open(frame, scratch)
+        Outcome::Opened
     } else {
         Outcome::Bystander
     }
 }
 
 /// Whether a packet off the wire is a reply that ingress must change.
-#[inline(always)]
-pub fn is_reply_to_restore<A: Family>(scratch: &mut Scratch<A>) -> bool {
+#[inline(never)]
+pub fn is_reply_to_restore<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    ip_offset: u16,
+) -> bool {
     scratch.origin = Origin::Ingress;
-    scratch.packet.has_tuple()
+    parse(frame, scratch, ip_offset, Side::Wire).is_some()
+        && scratch.packet.kind != Kind::IcmpRedirect
+        && scratch.packet.has_tuple()
         && table::find(scratch, Side::Wire)
         && scratch.sighting.direction == Direction::Reply
         && scratch.flow.delivery != Delivery::Reentered
         && scratch.flow.stack_tuple() != scratch.flow.backend_tuple()
-        && continues(scratch, Side::Wire)
+        && continues(frame, scratch, Side::Wire)
 }
 
 #[inline(always)]
-fn is_known_on_wire<A: Family>(scratch: &mut Scratch<A>) -> bool {
-    scratch.packet.has_tuple() && table::find(scratch, Side::Wire) && continues(scratch, Side::Wire)
+fn is_known_on_wire<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
+    scratch.packet.has_tuple()
+        && table::find(scratch, Side::Wire)
+        && continues(frame, scratch, Side::Wire)
 }
 
 /// For a packet as the stack hands it to a device.
 #[inline(always)]
-pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
-    scratch.origin = if skb.arrival_device() == 0 {
-        Origin::Node
-    } else {
-        Origin::Forwarded
-    };
-    if scratch.packet.has_tuple() && table::find(scratch, Side::Stack) {
-        if accelerated() && scratch.flow.half(scratch.sighting.direction).exit_device == 0 {
-            qualify_for_short_cut(skb, scratch);
+pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Outcome {
+    match read_leaving(skb, scratch, ip_offset) {
+        Outcome::Opened | Outcome::Refused(_) if is_from_subinterface(skb, scratch) => {
+            Outcome::Bystander
         }
-        if continues(scratch, Side::Stack) {
-            return Outcome::Known;
-        }
-    }
-    match judge_at_egress(skb, scratch) {
         Outcome::Opened => open(skb, scratch),
         outcome => outcome,
     }
 }
 
-/// Whether the packet is part of the flow found for it. If not, that flow is removed.
 #[inline(never)]
-fn continues<A: Family>(scratch: &mut Scratch<A>, side: Side) -> bool {
+fn read_leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Outcome {
+    scratch.origin = if skb.arrival_device() == 0 {
+        Origin::Node
+    } else {
+        Origin::Forwarded
+    };
+    if parse(skb, scratch, ip_offset, Side::Stack).is_none() {
+        return Outcome::Unreadable;
+    }
+    if scratch.packet.kind == Kind::EarlyFragment {
+        hold(skb, scratch, Side::Stack);
+    }
+    if scratch.packet.has_tuple() && table::find(scratch, Side::Stack) {
+        if accelerated() && scratch.flow.half(scratch.sighting.direction).exit_device == 0 {
+            qualify_for_short_cut(skb, scratch);
+        }
+        if continues(skb, scratch, Side::Stack) {
+            return Outcome::Known;
+        }
+    }
+    scratch.bystander = Seen::NEVER;
+    if scratch.packet.has_ports() {
+        bystander::recognize(scratch);
+    }
+    if scratch.bystander.cleared || scratch.bystander.role == Role::Answerer {
+        // A UDP flow can be older than its Service.
+        return if may_open(scratch) && service::find_frontend(scratch) {
+            Outcome::Opened
+        } else {
+            Outcome::Bystander
+        };
+    }
+    judge_at_egress(skb, scratch)
+}
+
+/// A pod with a macvlan or an ipvlan sends through our device, but not through our stack. Under
+/// kube-proxy it gets no Services from this node either.
+#[inline(always)]
+fn is_from_subinterface<A: Family>(skb: Skb, scratch: &Scratch<A>) -> bool {
+    scratch.origin == Origin::Node
+        && skb.device() != LOOPBACK
+        && !maps::is_own_device::<A>(skb.device())
+        && !A::addresses().contains(&scratch.packet.network.source)
+}
+
+/// Whether the packet is part of the flow found for it. If not, that flow is removed.
+#[inline(always)]
+fn continues<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>, side: Side) -> bool {
     if !scratch.packet.has_ports() {
         return true;
     }
@@ -85,7 +161,7 @@ fn continues<A: Family>(scratch: &mut Scratch<A>, side: Side) -> bool {
     let is_judged = direction == Direction::Reply || side == Side::Wire || scratch.flow.is_caught();
     let is_over = is_judged
         && if scratch.packet.protocol == Protocol::Udp {
-            direction == Direction::Request && !service::still_serves(scratch)
+            direction == Direction::Request && !may_udp_stay(frame, scratch)
         } else {
             scratch
                 .flow
@@ -96,6 +172,22 @@ fn continues<A: Family>(scratch: &mut Scratch<A>, side: Side) -> bool {
         return false;
     }
     table::observe(scratch)
+}
+
+/// A UDP flow lasts as long as its client keeps sending, so it must end when it goes wrong.
+#[inline(always)]
+fn may_udp_stay<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
+    (scratch.flow.last_seen == scratch.sighting.now || is_still_sound(frame, scratch))
+        && service::still_serves(scratch)
+}
+
+/// What seldom changes, and is checked once a second.
+#[inline(never)]
+fn is_still_sound<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
+    service::find_frontend(scratch);
+    scratch.frontend.service == scratch.flow.service
+        && !scratch.flow.is_expired(scratch.sighting.now)
+        && (!scratch.flow.masqueraded || way::has_right_source(frame, scratch))
 }
 
 /// Whether the packet could be a flow's first. A reply to a flow that the node or a pod opened
@@ -110,7 +202,7 @@ fn may_open<A: Family>(scratch: &Scratch<A>) -> bool {
 
 /// Whether a packet without a flow needs one: it is for a frontend, or else the stack could not
 /// tell it from a Service's flow.
-#[inline(never)]
+#[inline(always)]
 fn is_newcomer_at_ingress<A: Family>(scratch: &mut Scratch<A>) -> bool {
     bystander::recognize(scratch);
     let is_unknown = scratch.bystander.role == Role::Unknown;
@@ -138,23 +230,10 @@ fn is_newcomer_at_ingress<A: Family>(scratch: &mut Scratch<A>) -> bool {
 #[inline(never)]
 fn judge_at_egress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
     let has_ports = scratch.packet.has_ports();
-    scratch.bystander = Seen::NEVER;
-    if has_ports {
-        bystander::recognize(scratch);
-    }
     let may_open = has_ports && may_open(scratch);
-    if scratch.bystander.cleared || scratch.bystander.role == Role::Answerer {
-        // A UDP flow can be older than its Service.
-        return if may_open && service::find_frontend(scratch) {
-            Outcome::Opened
-        } else {
-            Outcome::Bystander
-        };
-    }
-
     // On `lo`, ingress comes next, and the node's own stack answers stray packets.
     let is_looped = skb.device() == LOOPBACK;
-    if !is_looped && is_known_on_wire(scratch) {
+    if !is_looped && is_known_on_wire(skb, scratch) {
         return Outcome::Untranslated;
     }
     if has_ports && service::find_frontend(scratch) {
@@ -169,10 +248,8 @@ fn judge_at_egress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
         return Outcome::Refused(reason);
     }
     if may_open && is_reply_awaited(scratch) {
-        let came_back = maps::settings::<A>()
-            .is_some_and(|settings| settings.own_device == skb.arrival_device());
         let is_its_second_crossing = scratch.other.delivery == Delivery::Reentered
-            || (came_back && scratch.origin == Origin::Forwarded);
+            || maps::is_own_device::<A>(skb.arrival_device());
         return if is_its_second_crossing {
             Outcome::Bystander
         } else {

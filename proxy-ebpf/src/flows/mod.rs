@@ -8,6 +8,7 @@ mod open;
 mod select;
 mod service;
 pub mod table;
+mod way;
 
 pub use affinity::{Affinity, AffinityKey};
 pub use bystander::Seen;
@@ -15,6 +16,7 @@ pub use claim::Claim;
 pub use classify::{arriving, is_reply_to_restore, leaving};
 use proxy_common::Refusal;
 pub use table::Candidate;
+pub use way::route_to_backend;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
@@ -25,6 +27,8 @@ pub enum Outcome {
     /// At egress: the same, but the packet still has the tuple that it had on the wire.
     Untranslated,
     Bystander,
+    /// Malformed, so that the scratch holds nothing. It passes as it is.
+    Unreadable,
     Refused(Refusal),
 }
 

@@ -75,18 +75,9 @@ pub(super) fn check_unclaimed<A: Family>(scratch: &Scratch<A>) -> Result<(), Ref
     }
 }
 
-/// Whether a UDP flow may stay with its backend.
-#[inline(never)]
-pub(super) fn still_serves<A: Family>(scratch: &mut Scratch<A>) -> bool {
-    // Frontends seldom change hands, so once a second is enough for that.
-    if scratch.flow.last_seen != scratch.sighting.now {
-        find_frontend(scratch);
-        if scratch.frontend.service != scratch.flow.service
-            || scratch.flow.is_expired(scratch.sighting.now)
-        {
-            return false;
-        }
-    }
+/// Whether the flow's backend still serves.
+#[inline(always)]
+pub(super) fn still_serves<A: Family>(scratch: &Scratch<A>) -> bool {
     let flow = &scratch.flow;
     flow.service == ServiceId::NONE
         || A::serving().contains(&ServingKey::new(flow.service, flow.backend))

@@ -36,7 +36,7 @@ impl Key {
 }
 
 /// Copies the packet's flow into the scratch, and notes the packet's direction.
-#[inline(never)]
+#[inline(always)]
 pub fn find<A: Family>(scratch: &mut Scratch<A>, side: Side) -> bool {
     let packet = &scratch.packet;
     if !maps::copy_flow(

@@ -9,10 +9,10 @@ use crate::{
     ETHERNET,
     flows::Origin,
     kernel::{
-        Frame, LOOPBACK, Note, Route, Skb, Verdict,
+        Frame, LOOPBACK, Note, Reach, Route, Skb, Verdict,
         maps::{self, Table},
     },
-    packet::{Family, Kind, release_held, rewrite},
+    packet::{Family, Kind, parse, release_held, rewrite},
     scratch::Scratch,
 };
 
@@ -26,7 +26,7 @@ pub fn dropped(reason: Refusal) -> Verdict {
 }
 
 /// Rewrites the packet. If it is a first fragment, those that overtook it get their turn too.
-#[inline(never)]
+#[inline(always)]
 pub fn translate<A: Family>(
     skb: Skb,
     scratch: &mut Scratch<A>,
@@ -53,7 +53,7 @@ pub fn translate<A: Family>(
 }
 
 /// Out along `scratch.route`.
-#[inline(never)]
+#[inline(always)]
 pub fn along_route<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Verdict {
     match with_ethernet(skb, scratch) {
         Some(()) => skb.send_along(&scratch.route),
@@ -61,8 +61,50 @@ pub fn along_route<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Verdict {
     }
 }
 
-/// Straight into the pod behind `veth`, which `scratch.route` leads to.
+/// The same from egress, where the packet still has the stack's route. If it had to wait for its
+/// next hop's address, the kernel would ask that old route for the neighbour. So it then sheds the
+/// route at an ingress hook first, and [`onward`] sends it.
+#[inline(always)]
+pub fn along_another_route<A: Family>(skb: Skb, scratch: &Scratch<A>, reach: Reach) -> Verdict {
+    if reach == Reach::Resolved {
+        return along_route(skb, scratch);
+    }
+    match with_ethernet(skb, scratch) {
+        Some(()) => skb.arrive_at(LOOPBACK, Note::ONWARD),
+        None => dropped(Refusal::RewriteFailed),
+    }
+}
+
 #[inline(never)]
+pub fn onward<A: Family>(scratch: &mut Scratch<A>, skb: Skb) -> Verdict {
+    if parse(skb, scratch, ETHERNET, Side::Wire).is_some()
+        && route_past_our_rules(skb, scratch).has_device()
+    {
+        skb.send_along(&scratch.route)
+    } else {
+        dropped(Refusal::NoRoute)
+    }
+}
+
+/// The route that the node's own packet would have, were it not for the rules that lead some
+/// frontends' ports to `shunt0`.
+#[inline(never)]
+pub fn route_past_our_rules<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Reach {
+    let packet = &scratch.packet;
+    scratch.target = packet.tuple;
+    scratch.target.source.address = packet.network.source;
+    scratch.target.destination.port = 0;
+    scratch.route.look_up(
+        skb,
+        LOOPBACK,
+        packet.protocol,
+        &scratch.target,
+        Route::ANY_LENGTH,
+    )
+}
+
+/// Straight into the pod behind `veth`, which `scratch.route` leads to.
+#[inline(always)]
 pub fn into_pod<A: Family>(skb: Skb, scratch: &Scratch<A>, veth: u32) -> Verdict {
     match with_ethernet(skb, scratch).and_then(|()| set_macs_from_route(skb, &scratch.route)) {
         Some(()) => skb.arrive_at_peer_of(veth),

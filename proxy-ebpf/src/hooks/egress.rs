@@ -1,7 +1,7 @@
 //! tc egress: a request gets its source, and a reply the frontend back. Requests that are still
 //! addressed to a frontend, as the node's own are, are caught here.
 
-use proxy_common::{Delivery, Direction, Facing, Path, Refusal, Side, Translation, Tuple};
+use proxy_common::{Delivery, Direction, Facing, Path, Refusal, Side, Translation};
 
 use super::{by_family, deliver, ingress::entrance_for_frontend, ipsec, refuse::refuse};
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
         Frame, LOOPBACK, Note, Reach, Skb, Verdict,
         maps::{self, Table},
     },
-    packet::{Family, Kind, hold, parse},
+    packet::{Family, Kind},
     scratch::Scratch,
 };
 
@@ -25,29 +25,41 @@ pub fn run(skb: Skb, ip_offset: u16) -> Verdict {
     by_family!(skb.ether_type(), translate(skb, ip_offset), else Verdict::CONTINUE)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
-    if parse(skb, scratch, ip_offset, Side::Stack).is_none() {
-        return Verdict::CONTINUE;
-    }
-    if scratch.packet.kind == Kind::EarlyFragment {
-        hold(skb, scratch, Side::Stack);
-    }
-    match flows::leaving(skb, scratch) {
-        Outcome::Bystander => Verdict::CONTINUE,
+    match flows::leaving(skb, scratch, ip_offset) {
+        Outcome::Bystander
+            if scratch.packet.has_ports() && maps::is_own_device::<A>(skb.device()) =>
+        {
+            pass_by(skb, scratch)
+        }
+        Outcome::Bystander | Outcome::Unreadable => Verdict::CONTINUE,
         Outcome::Refused(reason) => refuse(skb, scratch, reason, Side::Stack),
         _ if scratch.packet.kind == Kind::IcmpRedirect => deliver::dropped(Refusal::IcmpRedirect),
         Outcome::Untranslated => make_up_for_ingress(skb, scratch),
-        Outcome::Known | Outcome::Opened => pass_on(skb, scratch),
+        Outcome::Known | Outcome::Opened => {
+            let verdict = pass_on(skb, scratch);
+            // While this program is being moved in its chain, a second copy of it follows.
+            if verdict == Verdict::CONTINUE && skb.device() != LOOPBACK {
+                skb.leave_note(Note::LEAVING);
+            }
+            verdict
+        }
     }
 }
 
 #[inline(never)]
 fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     let is_request = scratch.sighting.direction == Direction::Request;
+    let mut reach = Reach::Nowhere;
     if is_request && scratch.flow.delivery == Delivery::Redirected {
         // Before the rewrite, so that an error quotes what the client sent.
-        match route_to_backend(skb, scratch) {
+        reach = flows::route_to_backend(
+            skb,
+            scratch,
+            scratch.packet.length_on_wire(skb.segment_size()),
+        );
+        match reach {
             Reach::Resolved | Reach::Unresolved => {}
             Reach::TooBig => return refuse(skb, scratch, Refusal::TooBig, Side::Stack),
             Reach::Nowhere => return deliver::dropped(Refusal::NoRoute),
@@ -73,7 +85,7 @@ fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
         _ if settings.ipsec && ipsec::may_need_encrypting(scratch) => {
             deliver::into_stack(skb, scratch, settings.own_device)
         }
-        Delivery::Redirected if is_request => deliver::along_route(skb, scratch),
+        Delivery::Redirected if is_request => deliver::along_another_route(skb, scratch, reach),
         Delivery::Routed if !is_request && scratch.flow.first_device != skb.device() => {
             return_by_first_device(skb, scratch)
         }
@@ -98,24 +110,16 @@ fn make_up_for_ingress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict
     deliver::into_stack(skb, scratch, entrance)
 }
 
+/// A packet that is no Service's can reach `shunt0` by a frontend's rule: it belongs to an older
+/// connection, or answers one. It goes on as if that rule were not there.
 #[inline(never)]
-fn route_to_backend<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Reach {
-    let arrival = match skb.arrival_device() {
-        0 => LOOPBACK,
-        device => maps::routed_as(device),
-    };
-    let length = scratch.packet.length_on_wire(skb.segment_size());
-    scratch.target = Tuple {
-        source: scratch.flow.client,
-        destination: scratch.flow.backend,
-    };
-    scratch.route.look_up(
-        skb,
-        arrival,
-        scratch.packet.protocol,
-        &scratch.target,
-        length,
-    )
+fn pass_by<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
+    let reach = deliver::route_past_our_rules(skb, scratch);
+    if reach.has_device() && scratch.route.device() != skb.device() {
+        deliver::along_another_route(skb, scratch, reach)
+    } else {
+        deliver::dropped(Refusal::NoRoute)
+    }
 }
 
 /// The stack routed this reply by the backend's address, which may have an uplink of its own. With
@@ -138,7 +142,7 @@ fn return_by_first_device<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verd
         length,
     );
     if reach.has_device() && scratch.route.device() == uplink {
-        deliver::along_route(skb, scratch)
+        deliver::along_another_route(skb, scratch, reach)
     } else {
         Verdict::CONTINUE
     }

@@ -2,11 +2,17 @@
 
 use proxy_common::{Delivery, Direction, Path, ServiceId, Side, Translation};
 
-use super::{by_family, deliver, ipsec, refuse::refuse, short_cut};
+use super::{
+    by_family,
+    deliver::{self, onward},
+    ipsec,
+    refuse::refuse,
+    short_cut,
+};
 use crate::{
     flows::{self, Origin, Outcome},
     kernel::{Frame, LOOPBACK, Note, Reach, Route, Skb, Verdict, accelerated, maps},
-    packet::{Family, Kind, hold, parse, replay},
+    packet::{Family, Kind, hold, replay},
     scratch::Scratch,
 };
 
@@ -27,22 +33,21 @@ pub(super) fn obey(skb: Skb, note: Note) -> Option<Verdict> {
     match note {
         Note::ENTERING => Some(Verdict::CONTINUE),
         Note::LOCAL if skb.device() == LOOPBACK => Some(skb.loop_back()),
+        Note::ONWARD if skb.device() == LOOPBACK => {
+            Some(by_family!(skb.ether_type(), onward(skb), else Verdict::DROP))
+        }
         _ => None,
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 pub(super) fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
-    if parse(skb, scratch, ip_offset, Side::Wire).is_none()
-        || scratch.packet.kind == Kind::IcmpRedirect
-    {
-        return Verdict::CONTINUE;
-    }
-    if scratch.packet.kind == Kind::EarlyFragment {
-        hold(skb, scratch, Side::Wire);
-    }
-    match flows::arriving(skb, scratch, Origin::Ingress) {
-        Outcome::Bystander | Outcome::Untranslated => Verdict::CONTINUE,
+    match flows::arriving(skb, scratch, ip_offset, Origin::Ingress) {
+        Outcome::Bystander if scratch.packet.kind == Kind::EarlyFragment => {
+            hold(skb, scratch, Side::Wire);
+            Verdict::CONTINUE
+        }
+        Outcome::Bystander | Outcome::Unreadable | Outcome::Untranslated => Verdict::CONTINUE,
         Outcome::Refused(reason) => refuse(skb, scratch, reason, Side::Wire),
         // Conntrack saw the request's second crossing, so it must see the reply. Egress takes it.
         Outcome::Known if scratch.flow.delivery == Delivery::Reentered => Verdict::CONTINUE,

@@ -4,25 +4,42 @@
 //! the chain, requests are still caught at egress. But a reply to one of the node's addresses
 //! would reach no other hook, so the early program restores those itself.
 
-use proxy_common::Side;
-
 use super::{by_family, ingress};
 use crate::{
     flows,
     kernel::{Frame, Note, Skb, Verdict},
-    packet::{Family, Kind, parse},
+    packet::Family,
     scratch::Scratch,
 };
 
-/// The devices whose last packet on this CPU got as far as the late program. Two devices that
-/// share a slot only make the early program do more.
+/// What this CPU has learnt of each device's chain. Devices that share a slot make it forget.
 #[repr(C)]
-pub struct OpenChains([u32; 64]);
+pub struct Chains([Chain; 64]);
 
-impl OpenChains {
+#[repr(C)]
+struct Chain {
+    device: u32,
+    /// Whether a packet has got as far as the late program.
+    has_passed: bool,
+    /// Whether the last packet is yet to.
+    is_awaited: bool,
+    /// Whether one ever failed to. Others may then fail too, whatever those between them do.
+    has_ended: bool,
+}
+
+impl Chains {
     #[inline(always)]
-    fn slot(&mut self, device: u32) -> &mut u32 {
-        &mut self.0[device as usize % 64]
+    fn of(&mut self, device: u32) -> &mut Chain {
+        let chain = &mut self.0[device as usize % 64];
+        if chain.device != device {
+            *chain = Chain {
+                device,
+                has_passed: false,
+                is_awaited: false,
+                has_ended: false,
+            };
+        }
+        chain
     }
 }
 
@@ -46,18 +63,17 @@ pub fn run_late(skb: Skb, ip_offset: u16) -> Verdict {
 
 #[inline(always)]
 fn take_over<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
-    *scratch.open_chains.slot(skb.device()) = skb.device();
+    let chain = scratch.chains.of(skb.device());
+    (chain.has_passed, chain.is_awaited) = (true, false);
     ingress::translate(scratch, skb, ip_offset)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn restore_or_defer<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
-    let is_open = core::mem::take(scratch.open_chains.slot(skb.device())) == skb.device();
-    if !is_open
-        && parse(skb, scratch, ip_offset, Side::Wire).is_some()
-        && scratch.packet.kind != Kind::IcmpRedirect
-        && flows::is_reply_to_restore(scratch)
-    {
+    let chain = scratch.chains.of(skb.device());
+    chain.has_ended |= core::mem::take(&mut chain.is_awaited);
+    let is_open = chain.has_passed && !chain.has_ended;
+    if !is_open && flows::is_reply_to_restore(skb, scratch, ip_offset) {
         // The others saw the request leave with the tuple that this reply had, not with its new one.
         let verdict = ingress::pass_on(skb, scratch, false);
         return if verdict == Verdict::CONTINUE {
@@ -66,6 +82,7 @@ fn restore_or_defer<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u1
             verdict
         };
     }
+    scratch.chains.of(skb.device()).is_awaited = true;
     skb.leave_note(Note::DEFERRED);
     Verdict::CONTINUE
 }

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// [`Verdict::CONTINUE`] means that the packet is untouched, and must cross the stack after all.
-#[inline(never)]
+#[inline(always)]
 pub(super) fn try_it<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     let packet = &scratch.packet;
     let may_skip_stack = match packet.kind {
@@ -58,7 +58,7 @@ pub(super) fn is_allowed<A: Family>() -> bool {
 }
 
 /// The route that the stack would give the packet.
-#[inline(never)]
+#[inline(always)]
 pub(super) fn route_onward<A: Family>(
     frame: impl Frame,
     scratch: &mut Scratch<A>,

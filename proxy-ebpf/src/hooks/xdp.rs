@@ -5,7 +5,7 @@ use core::mem::offset_of;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use network_types::eth::EthHdr;
-use proxy_common::{Direction, Path, Refusal, Side, Translation};
+use proxy_common::{Direction, Path, Refusal, Translation};
 
 use super::{
     by_family, deliver,
@@ -18,7 +18,7 @@ use crate::{
         Frame, Reach, XdpFrame,
         maps::{self, Table},
     },
-    packet::{Family, awaits_checksum_offload, count_hop, parse, rewrite},
+    packet::{Family, awaits_checksum_offload, count_hop, rewrite},
     scratch::Scratch,
 };
 
@@ -41,12 +41,9 @@ pub fn run(frame: XdpFrame) -> u32 {
     by_family!(ether_type, forward(frame), else XDP_PASS)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn forward<A: Family>(scratch: &mut Scratch<A>, frame: XdpFrame) -> u32 {
-    if parse(frame, scratch, ETHERNET, Side::Wire).is_none() || !scratch.packet.is_plain() {
-        return XDP_PASS;
-    }
-    match flows::arriving(frame, scratch, Origin::Xdp) {
+    match flows::arriving(frame, scratch, ETHERNET, Origin::Xdp) {
         Outcome::Opened => {}
         // A SYN comes again when the next hop's MAC is stale, which only tc can have refreshed.
         Outcome::Known
@@ -54,13 +51,21 @@ fn forward<A: Family>(scratch: &mut Scratch<A>, frame: XdpFrame) -> u32 {
                 && scratch.sighting.segment.is_opening()) => {}
         _ => return XDP_PASS,
     }
+    if scratch.flow.is_short_cut() {
+        send(frame, scratch)
+    } else {
+        XDP_PASS
+    }
+}
+
+#[inline(never)]
+fn send<A: Family>(frame: XdpFrame, scratch: &mut Scratch<A>) -> u32 {
     let can_send = |device| {
         maps::devices
             .entry(&device)
             .is_some_and(|device| device.xdp)
     };
-    if !scratch.flow.is_short_cut()
-        || !short_cut::is_allowed::<A>()
+    if !short_cut::is_allowed::<A>()
         || !can_send(scratch.flow.half(scratch.sighting.direction).exit_device)
         || awaits_checksum_offload(frame, &scratch.packet)
         || route_onward(frame, scratch, scratch.packet.length_on_wire(0)) != Reach::Resolved

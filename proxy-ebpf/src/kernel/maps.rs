@@ -209,7 +209,13 @@ pub fn count_packet(path: Path) {
 
 #[inline(always)]
 pub fn count_refusal(reason: Refusal) {
-    count(|all| &mut all.refused[reason]);
+    let mut number = reason as usize;
+    // SAFETY: it changes nothing. The compiler would otherwise drop the check that the verifier needs.
+    unsafe { asm!("{0} &= 255", inout(reg) number, options(nostack, nomem)) };
+    if number < Refusal::ALL.len() {
+        // SAFETY: the struct has a `u64` for each reason, in their order.
+        count(|all| unsafe { &mut *(&raw mut all.refused).cast::<u64>().add(number) });
+    }
 }
 
 #[inline(always)]
@@ -272,6 +278,12 @@ pub fn next_ticket() -> Option<u64> {
 /// Keeps the compiler from moving or merging memory accesses across this point.
 #[inline(always)]
 pub fn fence() {
-    // SAFETY: it does nothing.
-    unsafe { asm!("", options(nostack)) };
+    // SAFETY: it does nothing. Without any instruction, its line info would be invalid.
+    unsafe { asm!("goto +0", options(nostack)) };
+}
+
+/// Whether `device` is `shunt0`.
+#[inline(always)]
+pub fn is_own_device<A: FamilyMaps>(device: u32) -> bool {
+    device != 0 && settings::<A>().is_some_and(|settings| settings.own_device == device)
 }

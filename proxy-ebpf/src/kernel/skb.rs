@@ -64,6 +64,9 @@ impl Note {
     /// For the program behind other people's: it is still to be translated.
     pub const DEFERRED: Self = Self(Self::OURS | 0x84);
 
+    /// For the ingress of `lo`: route it and send it on.
+    pub const ONWARD: Self = Self(Self::OURS | 0x85);
+
     /// For ingress: this is a spare packet, to be made into the fragment held in `slot`.
     pub fn replay(slot: u32) -> Self {
         Self(Self::OURS | (slot & 0x7f))
@@ -93,7 +96,8 @@ impl Skb {
     /// Zero for a frame with a VLAN tag, which is translated on its VLAN device instead.
     #[expect(clippy::cast_possible_truncation, reason = "the field holds 16 bits")]
     pub fn ether_type(self) -> u16 {
-        if field!(self, vlan_present) == 0 {
+        // VLAN 0 only carries a priority, and has no device.
+        if field!(self, vlan_present) == 0 || field!(self, vlan_tci).trailing_zeros() >= 12 {
             u16::from_be(field!(self, protocol) as u16)
         } else {
             0
@@ -275,7 +279,7 @@ impl Frame for Skb {
                 ) == 0
             }
         };
-        add(addresses, flags | BPF_F_PSEUDO_HDR) && add(ports, flags)
+        add(addresses, flags | BPF_F_PSEUDO_HDR) && (ports.is_nothing() || add(ports, flags))
     }
 
     fn note_unbalanced(self, change: Sum) {

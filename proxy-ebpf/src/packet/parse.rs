@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Fills in the packet and its sighting. Everything that a rewrite will touch is then linear.
-#[inline(never)]
+#[inline(always)]
 pub fn parse<A: Family>(
     frame: impl Frame,
     scratch: &mut Scratch<A>,

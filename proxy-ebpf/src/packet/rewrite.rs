@@ -6,7 +6,7 @@ use super::{Family, ICMP_CHECKSUM, ICMP_HEADER, Kind, Packet, checksum_offset};
 use crate::{kernel::Frame, scratch::Scratch};
 
 /// Translates the packet as its flow says. If this fails, the packet must be dropped.
-#[inline(never)]
+#[inline(always)]
 pub fn rewrite<A: Family>(
     frame: impl Frame,
     scratch: &mut Scratch<A>,
@@ -159,7 +159,7 @@ pub fn count_hop<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Option<(
 
 /// Whether the checksum field is as a sender with offload leaves it. Virtual devices hand over
 /// such packets, and XDP would send them on without the note that says so.
-#[inline(never)]
+#[inline(always)]
 pub fn awaits_checksum_offload<A: Family>(frame: impl Frame, packet: &Packet<A>) -> bool {
     let network = &packet.network;
     if packet.protocol == Protocol::Sctp {

@@ -48,7 +48,7 @@ impl Hook {
         }
     }
 
-    fn program(self, framing: Framing) -> String {
+    pub fn program(self, framing: Framing) -> String {
         let role = if self == Self::Classic {
             Self::Late
         } else {
@@ -145,11 +145,12 @@ impl Link {
         let pin = self.pin(pins);
         if self.hook == Hook::Classic {
             // A filter cannot be pinned, so a folder says that there is one.
-            fs::create_dir_all(pin)?;
-            return classic::attach(
+            fs::create_dir_all(&pin)?;
+            let attached = classic::attach(
                 programs.classifier(&self.hook.program(framing))?,
                 self.device,
             );
+            return attached.inspect_err(|_| _ = fs::remove_dir(pin));
         }
         // Before the pin is touched: a program that does not load must leave the old one serving.
         let mut program = self.load(programs, framing)?;
@@ -182,7 +183,11 @@ impl Link {
         let pin = self.pin(pins);
         let detached = if self.hook == Hook::Classic {
             classic::detach(self.device);
-            fs::remove_dir(&pin)
+            if pin.try_exists()? {
+                fs::remove_dir(&pin)
+            } else {
+                Ok(())
+            }
         } else {
             syscall::detach_pinned_link(&pin).and_then(|()| fs::remove_file(&pin))
         };

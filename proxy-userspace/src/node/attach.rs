@@ -17,13 +17,14 @@ use super::{
     topology::Topology,
     xdp_features,
 };
-use crate::dataplane::{Hook, Link, LinkId, Pins, Programs};
+use crate::dataplane::{Framing, Hook, Link, LinkId, Pins, Programs};
 
 /// No event tells of a new tcx program, so the chains are polled: often while a CNI may still be
 /// setting up a new device, and seldom after that.
 const SETTLING: Duration = Duration::from_secs(5);
 const POLL_WHILE_SETTLING: Duration = Duration::from_millis(50);
 const POLL: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Attacher {
     pins: Arc<Pins>,
@@ -31,8 +32,8 @@ pub struct Attacher {
     pinned: BTreeMap<Link, LinkId>,
     /// Those of `pinned` that run this build's programs.
     current: BTreeSet<Link>,
-    /// Uplinks that refused XDP. Trying again would reset their queues.
-    refused_xdp: BTreeSet<u32>,
+    /// Optional links that the kernel refused. Trying XDP again would reset the device's queues.
+    refused: BTreeSet<Link>,
     /// What the log last said of each uplink with XDP: whether it can send.
     xdp_senders: BTreeMap<u32, bool>,
     last_new_device: Instant,
@@ -41,6 +42,10 @@ pub struct Attacher {
 
 impl Attacher {
     pub fn adopt(pins: Arc<Pins>, programs: Arc<Mutex<Programs>>) -> anyhow::Result<Self> {
+        // No device can do without these two, whereas one that refuses them affects only itself.
+        for hook in [Hook::Egress, Hook::Ingress] {
+            lock(&programs).classifier(&hook.program(Framing::Ethernet))?;
+        }
         let pinned = Link::pinned(&pins)?
             .into_iter()
             .map(|link| Ok((link, link.id(&pins)?)))
@@ -50,7 +55,7 @@ impl Attacher {
             programs,
             pinned,
             current: BTreeSet::new(),
-            refused_xdp: BTreeSet::new(),
+            refused: BTreeSet::new(),
             xdp_senders: BTreeMap::new(),
             last_new_device: Instant::now(),
             has_failed: false,
@@ -89,16 +94,27 @@ impl Attacher {
         for link in gone {
             result = result.and(self.detach(link));
         }
-        self.refused_xdp
-            .retain(|device| layout.edges.get(device).is_some_and(|edge| edge.xdp));
+        self.refused.retain(|link| {
+            layout.edges.get(&link.device).is_some_and(|edge| {
+                if link.hook == Hook::Xdp {
+                    edge.xdp
+                } else {
+                    edge.has_classic_ingress
+                }
+            })
+        });
         self.has_failed = result.is_err();
         result
     }
 
-    /// Waits until someone has attached a program around ours, or detached one of ours.
+    /// Waits until someone has attached a program around ours or detached one of ours, or until it is
+    /// time to try a failed device again.
     pub async fn out_of_order(&self, layout: &Layout) {
+        if self.has_failed {
+            return tokio::time::sleep(RETRY_AFTER).await;
+        }
         loop {
-            let is_settling = self.last_new_device.elapsed() < SETTLING && !self.has_failed;
+            let is_settling = self.last_new_device.elapsed() < SETTLING;
             tokio::time::sleep(if is_settling {
                 POLL_WHILE_SETTLING
             } else {
@@ -131,36 +147,58 @@ impl Attacher {
                 .chain()?
                 .iter()
                 .any(|id| !ours.contains(id));
-        let mut wanted = match (is_shared, edge.has_classic_ingress) {
-            (false, _) => vec![Hook::Egress, Hook::Ingress],
-            (true, false) => vec![Hook::Egress, Hook::Late, Hook::Early],
-            (true, true) => vec![Hook::Egress, Hook::Classic, Hook::Early],
+        self.ensure(link(Hook::Egress), edge, name)?;
+        let mut wanted = vec![Hook::Egress];
+        let mut rest = if is_shared {
+            vec![Hook::Late, Hook::Early]
+        } else {
+            vec![Hook::Ingress]
         };
-        for &hook in &wanted {
-            self.ensure(link(hook), edge, name)?;
+        if edge.has_classic_ingress && self.try_optional(link(Hook::Classic), edge, name) {
+            rest[0] = Hook::Classic;
         }
-        if edge.xdp && !self.refused_xdp.contains(&device) {
+        for hook in rest {
+            self.ensure(link(hook), edge, name)?;
+            wanted.push(hook);
+        }
+        if edge.xdp && self.try_optional(link(Hook::Xdp), edge, name) {
             wanted.push(Hook::Xdp);
-            if let Err(error) = self.ensure(link(Hook::Xdp), edge, name) {
-                warn!(
-                    device = name,
-                    "no native XDP, so tc does all the work here: {error:#}"
-                );
-                self.refused_xdp.insert(device);
-            }
         }
         let unwanted = Hook::ALL.into_iter().filter(|hook| !wanted.contains(hook));
         unwanted.map(link).try_for_each(|link| self.detach(link))
     }
 
+    /// For the hooks that shunt can do without. Says whether the link is attached.
+    fn try_optional(&mut self, link: Link, edge: Edge, name: &str) -> bool {
+        if self.refused.contains(&link) {
+            return false;
+        }
+        let Err(error) = self.ensure(link, edge, name) else {
+            return true;
+        };
+        if link.hook == Hook::Xdp {
+            warn!(
+                device = name,
+                "no native XDP, so tc does all the work here: {error:#}"
+            );
+        } else {
+            warn!(
+                device = name,
+                "cannot go behind the classic tc filters, which will see backends in place of frontends: {error:#}"
+            );
+        }
+        self.refused.insert(link);
+        false
+    }
+
     fn ensure(&mut self, link: Link, edge: Edge, name: &str) -> anyhow::Result<()> {
         if !self.current.contains(&link) {
-            link.attach(&self.pins, &mut self.programs(), edge.framing)?;
+            link.attach(&self.pins, &mut lock(&self.programs), edge.framing)?;
             self.note_attached(link)?;
             debug!(device = name, hook = ?link.hook, "attached");
         }
         if !self.is_in_place(link)? {
-            link.move_to_its_end(&self.pins, &mut self.programs(), edge.framing)?;
+            link.move_to_its_end(&self.pins, &mut lock(&self.programs), edge.framing)?;
             self.note_attached(link)?;
             info!(device = name, hook = ?link.hook, "put a program back in its place");
         }
@@ -228,11 +266,11 @@ impl Attacher {
         self.xdp_senders = senders;
         !self.xdp_senders.is_empty()
     }
+}
 
-    fn programs(&self) -> MutexGuard<'_, Programs> {
-        // A thread that panics ends the agent, and leaves the programs whole.
-        self.programs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock(programs: &Mutex<Programs>) -> MutexGuard<'_, Programs> {
+    // A thread that panics ends the agent, and leaves the programs whole.
+    programs.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn is_present(device: u32) -> bool {

@@ -42,10 +42,9 @@ impl Layout {
                 Some(Master::Bridge(bridge)) => bridge,
                 _ => index,
             };
-            let is_uplink = device.kind != Kind::Bridge
-                && (device.kind == Kind::Physical
-                    || topology.has_default_route_by(index)
-                    || sources.of(index).any(|address| primary.contains(&address)));
+            let is_uplink = stands_on_hardware(topology, index, device)
+                || topology.has_default_route_by(index)
+                || sources.of(index).any(|address| primary.contains(&address));
             let facing = match device.kind {
                 _ if is_uplink => Facing::Network,
                 Kind::Tunnel => Facing::Network,
@@ -70,7 +69,8 @@ impl Layout {
                     facing,
                     xdp: false,
                     brings_pods,
-                    padding: [0; 7],
+                    padding: [0; 3],
+                    mtu: device.mtu,
                 },
             );
             if device.kind == Kind::Own && device.name == own_device::NAME && device.is_up {
@@ -119,6 +119,17 @@ impl Layout {
             .filter(is_reachable)
             .collect();
         layout
+    }
+}
+
+fn stands_on_hardware(topology: &Topology, index: u32, device: &NetDevice) -> bool {
+    match device.kind {
+        Kind::Physical | Kind::Vlan => true,
+        Kind::Bridge => topology.devices.values().any(|port| {
+            port.master == Some(Master::Bridge(index))
+                && matches!(port.kind, Kind::Physical | Kind::Vlan)
+        }),
+        _ => false,
     }
 }
 
@@ -303,7 +314,7 @@ mod tests {
         member as member: Network 192.0.2.1 2001:db8::1 none
         bond as bond: Network 192.0.2.1 2001:db8::1 tc and XDP
         trunk as trunk: Network 198.51.100.1 2001:db8::1 tc
-        vlan as vlan: Other 203.0.113.1 2001:db8::1 tc
+        vlan as vlan: Network 203.0.113.1 2001:db8::1 tc
         bridge as bridge: Other 10.244.1.1 2001:db8::1 none
         bridged-pod as bridge: Pod 10.244.1.1 2001:db8::1 tc
         routed-pod as routed-pod: Pod 192.0.2.1 2001:db8::1 tc

@@ -140,9 +140,12 @@ impl Node {
         publish(&self.applied, object);
         self.attacher
             .forget_filters(self.netlink.take_lost_filters());
-        let attached = self
+        if let Err(error) = self
             .attacher
-            .reconcile(&self.layout, self.netlink.topology());
+            .reconcile(&self.layout, self.netlink.topology())
+        {
+            warn!("{error:#}; trying again");
+        }
         if self
             .attacher
             .mark_xdp_senders(&mut self.layout, self.netlink.topology())
@@ -152,7 +155,7 @@ impl Node {
         // Only now: a route must not lead to our device before its programs do.
         let surroundings = Surroundings::of(self.netlink.topology(), &self.layout);
         publish(&self.surroundings, surroundings);
-        attached
+        Ok(())
     }
 
     /// What depends on the Node object stays as an earlier agent left it, until that is known.

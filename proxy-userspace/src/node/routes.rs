@@ -7,6 +7,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
+    mem,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
@@ -87,6 +88,8 @@ struct Routes {
     unsettled: BTreeSet<IpAddr>,
     /// The ClusterIPs in the table, each with its source. `None` until the table has been read.
     installed: Option<HashMap<IpAddr, Option<IpAddr>>>,
+    /// Those of the surroundings whose family `shunt0` takes routes in.
+    sources: HashMap<IpFamily, IpAddr>,
     are_rules_settled: bool,
     is_complete: bool,
     surroundings: Surroundings,
@@ -146,12 +149,14 @@ impl Routes {
         }
     }
 
+    /// Does all that it can, and returns the first failure.
     async fn write(&mut self, requests: &Handle) -> anyhow::Result<()> {
         let Some((device, _)) = self.surroundings.device.filter(|_| self.is_complete) else {
             return Ok(());
         };
         if self.installed.is_none() {
             let installed = read_table(requests).await?;
+            self.sources.clear();
             for (&family, &source) in &self.surroundings.sources {
                 let default = route(
                     PORT_TABLE,
@@ -159,54 +164,61 @@ impl Routes {
                     IpNet::new(unspecified(family), 0)?,
                     Some(source),
                 )?;
-                requests.route().add(default).replace().execute().await?;
+                match requests.route().add(default).replace().execute().await {
+                    Ok(()) => _ = self.sources.insert(family, source),
+                    // As where IPv6 is off for new devices.
+                    Err(error) => warn!(
+                        ?family,
+                        "shunt0 takes no routes, so the node's own sockets need a default route: {error}"
+                    ),
+                }
             }
             self.unsettled
                 .extend(installed.keys().chain(&self.cluster_ips));
             self.installed = Some(installed);
         }
-        let installed = self.installed.get_or_insert_default();
-        while let Some(&address) = self.unsettled.first() {
-            let source = self
-                .surroundings
-                .sources
-                .get(&IpFamily::of(address))
-                .copied()
-                .filter(|_| self.cluster_ips.contains(&address));
-            let message = route(CLUSTER_IP_TABLE, device, address.into(), source)?;
-            if source.is_some() && installed.get(&address) != Some(&source) {
-                requests
-                    .route()
-                    .add(message)
-                    .replace()
-                    .execute()
-                    .await
-                    .with_context(|| format!("adding {address}"))?;
-                installed.insert(address, source);
-            } else if source.is_none() && installed.remove(&address).is_some() {
-                // Someone may have been quicker.
-                _ = requests.route().del(message).execute().await;
+        let mut result = Ok(());
+        for address in mem::take(&mut self.unsettled) {
+            if let Err(error) = self.settle(requests, device, address).await {
+                self.unsettled.insert(address);
+                result = result.and(Err(error.context(format!("adding {address}"))));
             }
-            self.unsettled.pop_first();
         }
         if !self.are_rules_settled {
             set_rules(requests, &self.rules()).await?;
             self.are_rules_settled = true;
         }
+        result
+    }
+
+    async fn settle(
+        &mut self,
+        requests: &Handle,
+        device: u32,
+        address: IpAddr,
+    ) -> anyhow::Result<()> {
+        let installed = self.installed.get_or_insert_default();
+        let source = self
+            .sources
+            .get(&IpFamily::of(address))
+            .copied()
+            .filter(|_| self.cluster_ips.contains(&address));
+        let message = route(CLUSTER_IP_TABLE, device, address.into(), source)?;
+        if source.is_some() && installed.get(&address) != Some(&source) {
+            requests.route().add(message).replace().execute().await?;
+            installed.insert(address, source);
+        } else if source.is_none() && installed.remove(&address).is_some() {
+            // Someone may have been quicker.
+            _ = requests.route().del(message).execute().await;
+        }
         Ok(())
     }
 
     fn rules(&self) -> BTreeSet<Rule> {
-        let tables = self
-            .surroundings
-            .sources
-            .keys()
-            .map(|&family| Rule::ClusterIps(family));
+        let tables = self.sources.keys().map(|&family| Rule::ClusterIps(family));
 
         let is_needed = |address| {
-            self.surroundings
-                .sources
-                .contains_key(&IpFamily::of(address))
+            self.sources.contains_key(&IpFamily::of(address))
                 && self.surroundings.is_out_of_reach(address)
         };
         let ports = self

@@ -85,6 +85,8 @@ impl Rule {
                 message.header.dst_len = ipnet::IpNet::from(address).prefix_len();
                 message.attributes.extend([
                     RuleAttribute::Table(PORT_TABLE),
+                    // A forwarded packet has its backend by now, which may have the same address and port.
+                    RuleAttribute::Iifname("lo".into()),
                     RuleAttribute::Destination(address),
                     RuleAttribute::IpProtocol(protocol.into()),
                     RuleAttribute::DestinationPortRange(RulePortRange {

@@ -1,0 +1,153 @@
+//! A flow's way to its backend, and the source address that the backend sees.
+
+use proxy_common::{Client, Delivery, Device, Facing, Protocol, Refusal, Tuple};
+
+use super::Origin;
+use crate::{
+    kernel::{
+        Frame, LOOPBACK, Reach, Route,
+        maps::{self, Table},
+    },
+    packet::Family,
+    scratch::Scratch,
+};
+
+/// Sets a new flow's delivery and its source address.
+#[inline(never)]
+pub(super) fn choose<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+) -> Result<(), Refusal> {
+    let origin = scratch.origin;
+    if A::addresses().contains(&scratch.flow.backend.address) {
+        match origin {
+            Origin::Node => loop_back(scratch),
+            Origin::Forwarded => reenter(scratch),
+            Origin::Ingress | Origin::Xdp => {}
+        }
+        return Ok(());
+    }
+    let masquerade = needs_masquerade(scratch);
+    let arrival = arrival(frame);
+    if origin == Origin::Ingress && !masquerade && arrival == frame.device() {
+        return Ok(());
+    }
+
+    let is_routed = route_to_backend(frame, scratch, Route::ANY_LENGTH).has_device();
+    // Without a route, the stack will tell the client so; any source address does until then.
+    let exit = if is_routed {
+        scratch.route.device()
+    } else {
+        arrival
+    };
+    let device = maps::devices.entry(&exit).ok_or(Refusal::NoRoute)?;
+    let leaves_node = is_routed && device.facing == Facing::Network && !scratch.backend_is_local;
+    let flow = &mut scratch.flow;
+    match origin {
+        Origin::Node | Origin::Forwarded if !is_routed => return Err(Refusal::NoRoute),
+        Origin::Forwarded if !leaves_node => {
+            reenter(scratch);
+            return Ok(());
+        }
+        Origin::Node | Origin::Forwarded => flow.delivery = Delivery::Redirected,
+        Origin::Xdp if leaves_node && can_always_skip_stack(flow.protocol, arrival, device) => {
+            flow.requests.exit_device = exit;
+            flow.replies.exit_device = frame.device();
+        }
+        Origin::Ingress if !masquerade && !leaves_node && is_routed && exit == arrival => {
+            if scratch.route.is_on_link(flow.backend.address) {
+                flow.delivery = Delivery::Bridged;
+            }
+        }
+        Origin::Ingress | Origin::Xdp => {}
+    }
+    if masquerade {
+        (flow.masqueraded, scratch.claim.wants_random_port) = (true, true);
+        flow.source.address = A::masquerade_source(device);
+        if flow.source.address == A::UNSPECIFIED {
+            return Err(Refusal::NoSourceAddress);
+        }
+    }
+    Ok(())
+}
+
+/// Whether a masqueraded flow would get the same source address if it began now.
+#[inline(always)]
+pub(super) fn has_right_source<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
+    route_to_backend(frame, scratch, Route::ANY_LENGTH).has_device()
+        && maps::devices
+            .entry(&scratch.route.device())
+            .is_some_and(|device| A::masquerade_source(device) == scratch.flow.source.address)
+}
+
+/// Leaves the answer in `scratch.route`.
+#[inline(always)]
+pub fn route_to_backend<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    length: u16,
+) -> Reach {
+    let arrival = arrival(frame);
+    scratch.target = Tuple {
+        source: scratch.flow.client,
+        destination: scratch.flow.backend,
+    };
+    if arrival == LOOPBACK {
+        // A backend may be a frontend too, whose port a rule of ours leads to `shunt0`.
+        scratch.target.destination.port = 0;
+    }
+    scratch.route.look_up(
+        frame,
+        arrival,
+        scratch.flow.protocol,
+        &scratch.target,
+        length,
+    )
+}
+
+/// As routing rules know it.
+#[inline(always)]
+fn arrival(frame: impl Frame) -> u32 {
+    match frame.arrival_device() {
+        0 => LOOPBACK,
+        device => maps::routed_as(device),
+    }
+}
+
+/// Whether the backend's reply would miss this node, or its own socket, if it saw the client.
+#[inline(always)]
+fn needs_masquerade<A: Family>(scratch: &Scratch<A>) -> bool {
+    scratch.treatment.masquerade
+        || scratch.flow.client.address == scratch.flow.backend.address
+        // The node chose its source address for the way to the frontend, not to the backend.
+        || (scratch.client == Client::Node && !scratch.backend_is_local)
+}
+
+/// A datagram too big for the exit needs the stack to fragment it. The CNI might masquerade it
+/// there, and the backend would see one flow come from two ports.
+#[inline(always)]
+fn can_always_skip_stack(protocol: Protocol, arrival: u32, exit: &Device) -> bool {
+    protocol != Protocol::Udp
+        || maps::devices
+            .entry(&arrival)
+            .is_some_and(|arrival| arrival.mtu <= exit.mtu)
+}
+
+#[inline(always)]
+fn loop_back<A: Family>(scratch: &mut Scratch<A>) {
+    scratch.flow.delivery = Delivery::Looped;
+    // A backend may trust localhost more than a Service's clients.
+    if scratch.flow.client.address.is_localhost() {
+        scratch.flow.source.address = scratch.flow.backend.address;
+        scratch.claim.wants_random_port = true;
+    }
+}
+
+/// The packet will come in again where it was about to leave. Of all sources, only the frontend
+/// passes the reverse-path filter there, and never passes for the node with the backend's policy.
+#[inline(always)]
+fn reenter<A: Family>(scratch: &mut Scratch<A>) {
+    scratch.flow.delivery = Delivery::Reentered;
+    scratch.flow.source.address = scratch.flow.frontend.address;
+    scratch.claim.wants_random_port = true;
+}
