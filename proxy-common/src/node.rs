@@ -88,7 +88,10 @@ pub struct Settings<A> {
     pub restricts_node_ports: bool,
     /// Whether the node has outbound IPsec policies.
     pub ipsec: bool,
-    pub padding: [u8; 3],
+    /// Whether a Service without endpoints is as in kube-proxy's iptables mode: rejected whatever
+    /// the source ranges say, and its external addresses not claimed from the node's own sockets.
+    pub like_iptables: bool,
+    pub padding: [u8; 2],
 }
 
 const _: () = assert!(size_of::<Device>() == 40 && size_of::<Settings<Ipv6>>() == 56);

@@ -34,7 +34,7 @@ pub enum Claimed {
 #[repr(C)]
 pub struct Claim {
     seed: u32,
-    /// Set for a flow whose source address changes. Any other keeps the client's port if it can.
+    /// Set for a flow that is masqueraded. Any other keeps the client's port if it can.
     pub(super) wants_random_port: bool,
     stack_clashed: bool,
     wire_clashed: bool,

@@ -1,6 +1,6 @@
 //! The decision at each hook, from the flow table, the frontends and the bystanders.
 
-use proxy_common::{Delivery, Direction, Protocol, Refusal, Role, ServiceId, Side};
+use proxy_common::{Delivery, Direction, FrontendKind, Protocol, Refusal, Role, ServiceId, Side};
 
 use super::{Origin, Outcome, Seen, bystander, open::open, service, table, way};
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
         Frame, LOOPBACK, Route, Skb, accelerated,
         maps::{self, Table},
     },
-    packet::{Family, Kind, hold, parse},
+    packet::{Family, Kind, count_fragment, hold, parse},
     scratch::Scratch,
 };
 
@@ -44,6 +44,9 @@ fn read_arriving<A: Family>(
     }
     if origin == Origin::Xdp && !scratch.packet.is_plain() {
         return Outcome::Bystander;
+    }
+    if scratch.packet.kind == Kind::LaterFragment {
+        count_fragment(scratch, Side::Wire);
     }
     if is_known_on_wire(frame, scratch) {
         return Outcome::Known;
@@ -99,7 +102,13 @@ pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) ->
         Outcome::Opened | Outcome::Refused(_) if is_from_subinterface(skb, scratch) => {
             Outcome::Bystander
         }
-        Outcome::Opened => open(skb, scratch),
+        Outcome::Opened => match open(skb, scratch) {
+            Outcome::Refused(Refusal::NoEndpoints) if is_left_to_the_network(skb, scratch) => {
+                bystander::record(scratch, true);
+                Outcome::Bystander
+            }
+            outcome => outcome,
+        },
         outcome => outcome,
     }
 }
@@ -116,6 +125,8 @@ fn read_leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -
     }
     if scratch.packet.kind == Kind::EarlyFragment {
         hold(skb, scratch, Side::Stack);
+    } else if scratch.packet.kind == Kind::LaterFragment {
+        count_fragment(scratch, Side::Stack);
     }
     if scratch.packet.has_tuple() && table::find(scratch, Side::Stack) {
         if accelerated() && scratch.flow.half(scratch.sighting.direction).exit_device == 0 {
@@ -138,6 +149,15 @@ fn read_leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -
         };
     }
     judge_at_egress(skb, scratch)
+}
+
+/// For a frontend without endpoints.
+#[inline(always)]
+fn is_left_to_the_network<A: Family>(skb: Skb, scratch: &Scratch<A>) -> bool {
+    scratch.origin == Origin::Node
+        && scratch.frontend.kind != FrontendKind::ClusterIp
+        && skb.device() != LOOPBACK
+        && maps::settings::<A>().is_some_and(|settings| settings.like_iptables)
 }
 
 /// A pod with a macvlan or an ipvlan sends through our device, but not through our stack. Under
@@ -233,8 +253,12 @@ fn judge_at_egress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
     let may_open = has_ports && may_open(scratch);
     // On `lo`, ingress comes next, and the node's own stack answers stray packets.
     let is_looped = skb.device() == LOOPBACK;
-    if !is_looped && is_known_on_wire(skb, scratch) {
-        return Outcome::Untranslated;
+    if is_known_on_wire(skb, scratch) {
+        return if is_looped {
+            Outcome::Bystander
+        } else {
+            Outcome::Untranslated
+        };
     }
     if has_ports && service::find_frontend(scratch) {
         if may_open {
@@ -247,10 +271,11 @@ fn judge_at_egress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
     if let Err(reason) = service::check_unclaimed(scratch) {
         return Outcome::Refused(reason);
     }
-    if may_open && is_reply_awaited(scratch) {
-        let is_its_second_crossing = scratch.other.delivery == Delivery::Reentered
-            || maps::is_own_device::<A>(skb.arrival_device());
-        return if is_its_second_crossing {
+    // A flow's own packet on its second crossing is neither a newcomer nor a bystander.
+    let came_back = maps::is_own_device::<A>(skb.arrival_device());
+    if has_ports && (may_open || came_back) && is_reply_awaited(scratch) {
+        let is_its_own = came_back || scratch.other.delivery == Delivery::Reentered;
+        return if is_its_own {
             Outcome::Bystander
         } else {
             Outcome::Opened

@@ -26,7 +26,15 @@ pub(super) fn choose_backend<A: Family>(
 ) -> Result<(), Refusal> {
     let settings = maps::settings::<A>().ok_or(Refusal::Contended)?;
     if !is_admitted(scratch, settings) {
-        return Err(Refusal::SourceNotAllowed);
+        let is_empty = maps::services
+            .entry(&scratch.frontend.service)
+            .is_some_and(|service| service.cluster_backends == 0);
+        let rejects = settings.like_iptables && scratch.frontend.restricted && is_empty;
+        return Err(if rejects {
+            Refusal::NoEndpoints
+        } else {
+            Refusal::SourceNotAllowed
+        });
     }
     scratch.client = kind_of_client(frame, scratch, settings);
     repeat(4, |_| {

@@ -136,10 +136,10 @@ fn can_always_skip_stack(protocol: Protocol, arrival: u32, exit: &Device) -> boo
 #[inline(always)]
 fn loop_back<A: Family>(scratch: &mut Scratch<A>) {
     scratch.flow.delivery = Delivery::Looped;
+    scratch.claim.wants_random_port = scratch.treatment.masquerade;
     // A backend may trust localhost more than a Service's clients.
     if scratch.flow.client.address.is_localhost() {
         scratch.flow.source.address = scratch.flow.backend.address;
-        scratch.claim.wants_random_port = true;
     }
 }
 

@@ -5,8 +5,9 @@ use proxy_common::{Protocol, Side};
 use super::{Family, Kind, Network};
 use crate::{kernel::maps::Table, scratch::Scratch};
 
-/// Seconds. Linux gives up reassembly after as long, and the ID may then be used again.
-const LIFETIME: u32 = 60;
+/// Seconds. IPv4's IDs soon come round, and a fragment that overtakes its first must not be taken
+/// for part of an earlier datagram. So an entry goes when its datagram is complete, or after this.
+const LIFETIME: u32 = 3;
 
 #[derive(PartialEq, Eq)]
 #[repr(C)]
@@ -23,6 +24,9 @@ pub struct DatagramKey<A> {
 #[repr(C)]
 pub struct DatagramPorts {
     first_seen: u32,
+    bytes_seen: u32,
+    /// Known once the last fragment has been seen.
+    bytes_in_all: u32,
     source_port: u16,
     destination_port: u16,
     protocol: Protocol,
@@ -35,8 +39,8 @@ pub(super) fn key<A: Family>(network: &Network<A>, side: Side) -> DatagramKey<A>
     DatagramKey {
         source: network.source,
         destination: network.destination,
-        id: network.datagram_id,
-        protocol: network.datagram_payload,
+        id: network.fragment.id,
+        protocol: network.fragment.payload,
         side,
         padding: 0,
     }
@@ -47,6 +51,8 @@ pub(super) fn remember<A: Family>(scratch: &Scratch<A>, side: Side) {
     let packet = &scratch.packet;
     let ports = DatagramPorts {
         first_seen: scratch.sighting.now,
+        bytes_seen: piece_length(&packet.network),
+        bytes_in_all: 0,
         source_port: packet.tuple.source.port,
         destination_port: packet.tuple.destination.port,
         protocol: packet.protocol,
@@ -61,15 +67,41 @@ pub(super) fn remember<A: Family>(scratch: &Scratch<A>, side: Side) {
 pub(super) fn recall<A: Family>(scratch: &mut Scratch<A>, side: Side) {
     let packet = &mut scratch.packet;
     packet.transport_length = 0;
-    match A::fragments().entry(&key(&packet.network, side)) {
-        Some(ports) if scratch.sighting.now.saturating_sub(ports.first_seen) <= LIFETIME => {
-            packet.tuple.source.port = ports.source_port;
-            packet.tuple.destination.port = ports.destination_port;
-            packet.protocol = ports.protocol;
-            packet.follows_short_cut = ports.short_cut;
-        }
-        _ => packet.kind = Kind::EarlyFragment,
+    let key = key(&packet.network, side);
+    let is_recent = |ports: &&mut DatagramPorts| {
+        scratch.sighting.now.saturating_sub(ports.first_seen) <= LIFETIME
+    };
+    let Some(ports) = A::fragments().entry(&key).filter(is_recent) else {
+        packet.kind = Kind::EarlyFragment;
+        return;
+    };
+    packet.tuple.source.port = ports.source_port;
+    packet.tuple.destination.port = ports.destination_port;
+    packet.protocol = ports.protocol;
+    packet.follows_short_cut = ports.short_cut;
+}
+
+/// Counts a later fragment toward its datagram. XDP and the early program may read one that they
+/// then pass on, so this is a step of its own.
+#[inline(never)]
+pub fn count_fragment<A: Family>(scratch: &Scratch<A>, side: Side) {
+    let (packet, key) = (&scratch.packet, key(&scratch.packet.network, side));
+    let Some(ports) = A::fragments().entry(&key) else {
+        return;
+    };
+    let (fragment, length) = (&packet.network.fragment, piece_length(&packet.network));
+    ports.bytes_seen += length;
+    if fragment.is_last {
+        ports.bytes_in_all = u32::from(fragment.position) + length;
     }
+    if ports.bytes_seen == ports.bytes_in_all {
+        _ = A::fragments().remove(key);
+    }
+}
+
+#[inline(always)]
+fn piece_length<A>(network: &Network<A>) -> u32 {
+    (u32::from(network.offset) + network.length).wrapping_sub(network.fragment.offset.into())
 }
 
 /// All fragments must go one way: a node that reassembles would wait in vain for the others.

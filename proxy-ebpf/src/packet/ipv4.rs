@@ -5,7 +5,7 @@ use core::mem::offset_of;
 use network_types::ip::{IpProto, Ipv4Hdr};
 use proxy_common::{Device, Ipv4, Sum};
 
-use super::{Family, HOP_LIMIT, ICMP_HEADER, IcmpError, Kind, Network};
+use super::{Family, Fragment, HOP_LIMIT, ICMP_HEADER, IcmpError, Kind, Network};
 use crate::kernel::{Frame, Window};
 
 const LENGTH: usize = offset_of!(Ipv4Hdr, tot_len);
@@ -73,8 +73,13 @@ impl Family for Ipv4 {
             } else {
                 Kind::LaterFragment
             };
-            network.datagram_id = header.u16(offset_of!(Ipv4Hdr, id)).into();
-            network.datagram_payload = network.payload;
+            network.fragment = Fragment {
+                id: header.u16(offset_of!(Ipv4Hdr, id)).into(),
+                offset: network.payload_offset,
+                position: fragment << 3,
+                payload: network.payload,
+                is_last: fragment & MORE_FRAGMENTS == 0,
+            };
         }
         Some(())
     }

@@ -5,7 +5,7 @@ use core::mem::offset_of;
 use network_types::ip::{IpProto, Ipv6Hdr};
 use proxy_common::{Device, Ipv6, Sum};
 
-use super::{Family, HOP_LIMIT, ICMP_HEADER, IcmpError, Kind, Network};
+use super::{Family, Fragment, HOP_LIMIT, ICMP_HEADER, IcmpError, Kind, Network};
 use crate::kernel::{Frame, Window};
 
 const LENGTH: usize = offset_of!(Ipv6Hdr, payload_len);
@@ -47,9 +47,14 @@ fn skip_extensions(frame: impl Frame, network: &mut Network<Ipv6>) -> Option<()>
         let this = core::mem::replace(&mut network.payload, extension.u8(0));
         if this == FRAGMENT {
             network.payload_offset += 8;
-            network.datagram_id = extension.u32(4);
-            network.datagram_payload = network.payload;
-            if extension.u16(2) >> 3 != 0 {
+            network.fragment = Fragment {
+                id: extension.u32(4),
+                offset: network.payload_offset,
+                position: extension.u16(2) & !7,
+                payload: network.payload,
+                is_last: extension.u16(2) & 1 == 0,
+            };
+            if network.fragment.position != 0 {
                 network.part = Kind::LaterFragment;
                 return Some(());
             }

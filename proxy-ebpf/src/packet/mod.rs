@@ -11,7 +11,7 @@ mod rewrite;
 
 pub use answer::{RateLimit, into_icmp_error, into_reset};
 pub use family::{Family, IcmpError};
-pub use fragment::{DatagramKey, DatagramPorts, note_short_cut};
+pub use fragment::{DatagramKey, DatagramPorts, count_fragment, note_short_cut};
 pub use held::{Held, hold, release_held, replay};
 pub use parse::parse;
 use proxy_common::{Protocol, Tuple};
@@ -53,16 +53,27 @@ pub struct Network<A> {
     pub destination: A,
     /// As the header states it, the header included.
     pub length: u32,
-    pub datagram_id: u32,
     pub offset: u16,
     pub payload_offset: u16,
     /// The IP protocol number of the payload.
     pub payload: u8,
-    /// The protocol number that all fragments of the datagram carry.
-    pub datagram_payload: u8,
     pub hop_limit: u8,
     /// [`Kind::Whole`] or a kind of fragment.
     pub part: Kind,
+    /// Set only for a fragment.
+    pub fragment: Fragment,
+}
+
+#[repr(C)]
+pub struct Fragment {
+    pub id: u32,
+    /// Where its piece begins in the frame.
+    pub offset: u16,
+    /// Where that piece belongs in the datagram.
+    pub position: u16,
+    /// The protocol number that all fragments of the datagram carry.
+    pub payload: u8,
+    pub is_last: bool,
 }
 
 impl<A> Network<A> {

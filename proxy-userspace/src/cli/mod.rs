@@ -152,6 +152,7 @@ impl Options {
             node_port_addresses: self.node_port_addresses()?,
             localhost_node_ports: self.proxy_mode == ProxyMode::Iptables
                 && self.iptables_localhost_nodeports,
+            like_iptables: self.proxy_mode == ProxyMode::Iptables,
             node_port_clients: clients.flat_map(|Ranges(ranges)| ranges).copied().collect(),
             source_ports: self.snat_port_range.clone(),
             mark: self.request_mark,

@@ -173,7 +173,11 @@ impl Link {
         programs: &mut Programs,
         framing: Framing,
     ) -> anyhow::Result<()> {
-        let link = self.load(programs, framing)?.attach(self)?;
+        let link = self.load(programs, framing)?.attach(self).or_else(|_| {
+            // A chain takes no program twice, so this needs another copy. Links keep theirs.
+            programs.classifier(&self.hook.program(framing))?.unload()?;
+            self.load(programs, framing)?.attach(self)
+        })?;
         self.detach(pins)?;
         link.pin(self.pin(pins))?;
         Ok(())

@@ -12,6 +12,8 @@ pub struct NodeConfig {
     pub node_port_addresses: NodePortAddresses,
     /// Whether NodePorts are on 127.0.0.0/8 too, if `node_port_addresses` covers it.
     pub localhost_node_ports: bool,
+    /// See [`proxy_common::Settings::like_iptables`].
+    pub like_iptables: bool,
     /// Who may use NodePorts. Empty for everyone.
     pub node_port_clients: Vec<IpNet>,
     /// For masqueraded flows. `None` for all unprivileged ports.

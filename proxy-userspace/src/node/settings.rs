@@ -48,7 +48,8 @@ impl Facts<'_> {
                     .covers(Ipv4Addr::LOCALHOST.into(), &[]),
             restricts_node_ports: !config.node_port_clients.is_empty(),
             ipsec: self.ipsec,
-            padding: [0; 3],
+            like_iptables: config.like_iptables,
+            padding: [0; 2],
         })
     }
 }
