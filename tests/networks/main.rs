@@ -3,6 +3,15 @@
 //! Where a check also runs against kube-proxy, that run proves the expectation, not shunt.
 
 #[macro_use]
-mod proxies;
+mod support;
 
+mod firewalls;
+mod fragments;
+mod icmp;
+mod ipsec;
+mod netfilter_policy;
+mod node;
+mod offloads;
 mod shapes;
+mod sidecar;
+mod tc_programs;

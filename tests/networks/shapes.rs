@@ -5,7 +5,7 @@ use shunt_lab::cases::{Client, Dial, check_all, expect_backend};
 use shunt_lab::matrix::Backend;
 use shunt_lab::{Exposure, Family, Flow, Network, Node, Proxy};
 
-use crate::proxies::{in_lab, quick_matrix, served, with_matrix};
+use crate::support::proxies::{in_lab, quick_matrix, served, with_matrix};
 
 tests!(kind_with_host_ports: plain, accelerated, kube_proxy => check_kind);
 tests!(calico: plain, accelerated, kube_proxy => |proxy| check(Network::Calico, proxy));

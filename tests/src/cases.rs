@@ -17,6 +17,37 @@ pub fn check_all<C: Debug + Send>(
     cases: impl IntoIterator<Item = C>,
     check: impl Fn(&C) -> Result<()> + Sync,
 ) -> Result<()> {
+    check_with(WORKERS, cases, check)
+}
+
+/// Checks all `cases` one at a time, as those that share a counter need.
+pub fn check_each<C: Debug + Send>(
+    cases: impl IntoIterator<Item = C>,
+    check: impl Fn(&C) -> Result<()> + Sync,
+) -> Result<()> {
+    check_with(1, cases, check)
+}
+
+/// Checks the UDP cases, then the TCP ones. Bulk transfers overflow the short ring that a veth has
+/// under XDP, and no datagram is sent twice.
+pub fn check_by_protocol<C: Debug + Send>(
+    cases: impl IntoIterator<Item = C>,
+    protocol: impl Fn(&C) -> Protocol,
+    check: impl Fn(&C) -> Result<()> + Sync,
+) -> Result<()> {
+    let is_udp = |case: &C| protocol(case) == Protocol::Udp;
+    let (udp, tcp): (Vec<_>, Vec<_>) = cases.into_iter().partition(is_udp);
+    match (check_all(udp, &check), check_all(tcp, &check)) {
+        (Err(udp), Err(tcp)) => bail!("{udp}\n{tcp}"),
+        (udp, tcp) => udp.and(tcp),
+    }
+}
+
+fn check_with<C: Debug + Send>(
+    workers: usize,
+    cases: impl IntoIterator<Item = C>,
+    check: impl Fn(&C) -> Result<()> + Sync,
+) -> Result<()> {
     let cases: Vec<C> = cases.into_iter().collect();
     let total = cases.len();
     ensure!(total > 0, "there is no case to check");
@@ -24,7 +55,7 @@ pub fn check_all<C: Debug + Send>(
     let next = || queue.lock().unwrap().next();
     let failures = Mutex::new(Vec::new());
     thread::scope(|scope| {
-        for _ in 0..WORKERS {
+        for _ in 0..workers {
             scope.spawn(|| {
                 while let Some(case) = next() {
                     if let Err(error) = check(&case) {

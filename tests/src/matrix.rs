@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 
-use crate::cases::{Client, Clients, Dial, bulk_payload, check_all};
+use crate::cases::{Client, Clients, Dial, bulk_payload, check_by_protocol};
 use crate::{Exposure, Family, Host, Lab, Network, Protocol, Server, Service};
 
 /// Where a backend is, as seen from the first node.
@@ -97,7 +97,12 @@ impl<'a> Matrix<'a> {
 
     /// Checks the backend reached, the source that it sees, and a bulk transfer.
     pub fn check_where(&self, wanted: impl Fn(&Case) -> bool) -> Result<()> {
-        check_all(self.cases().filter(wanted), |&case| self.check_case(case))
+        let cases = self.cases().filter(wanted);
+        check_by_protocol(
+            cases,
+            |case| case.dial.protocol,
+            |&case| self.check_case(case),
+        )
     }
 
     fn check_case(&self, case: Case) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use shunt_lab::matrix::Matrix;
-use shunt_lab::{Agent, Lab, Network, Proxy, Source};
+use shunt_lab::{Agent, Lab, Network, Node, Proxy, Source};
 
 /// Declares the module `name`, with a test for each proxy that calls `check` with it.
 macro_rules! tests {
@@ -59,4 +59,8 @@ pub fn with_matrix(
         let matrix = quick_matrix(lab)?;
         served(lab, proxy, |_| check(&matrix))
     })
+}
+
+pub fn start_with(lab: &Lab, node: &Node, proxy: Proxy, flags: &[&str]) -> Result<Agent> {
+    Agent::spawn(node, proxy, lab.proxy_command(node, proxy)?.args(flags))?.ready()
 }

@@ -1,0 +1,200 @@
+//! Fragmented datagrams, of every awkward size and in every order.
+//!
+//! Conntrack reassembles fragments between shunt's two hooks, so the node runs with and without it.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use shunt_lab::cases::{Client, Clients, Dial, check_all};
+use shunt_lab::{Exposure, Host, Lab, Network, Protocol, Proxy, eventually};
+
+use crate::support::echo::{self, Echo, Order};
+use crate::support::proxies::{in_lab, served};
+use crate::support::raw::{Datagram, RawSender};
+
+tests!(sizes: plain, accelerated => |proxy| check(Setting::Routed, proxy, check_sizes));
+tests!(sizes_with_conntrack: plain, accelerated => |proxy| check(Setting::Conntrack, proxy, check_sizes));
+tests!(sizes_in_the_overlay: plain, accelerated => |proxy| check(Setting::Overlay, proxy, check_sizes));
+tests!(orders: plain, accelerated => |proxy| check(Setting::Routed, proxy, check_orders));
+tests!(orders_with_conntrack: plain, accelerated => |proxy| check(Setting::Conntrack, proxy, check_orders));
+tests!(orders_in_the_overlay: plain, accelerated => |proxy| check(Setting::Overlay, proxy, check_orders));
+tests!(reused_id: plain, kube_proxy => check_reused_id);
+tests!(direct_flow_from_the_port_of_a_service_flow: plain, accelerated => check_shared_port);
+
+#[test]
+fn kube_proxy_agrees() -> Result<()> {
+    check(Setting::Routed, Proxy::Iptables, |client, destination| {
+        check_sizes(client, destination)?;
+        check_orders(client, destination)
+    })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Setting {
+    Routed,
+    /// The routed network, with a stateful rule.
+    Conntrack,
+    Overlay,
+}
+
+const IN_ORDER: Order = [0, 1, 2];
+const REORDERED: [Order; 5] = [[0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
+
+/// Conntrack starts when a rule first asks for it.
+fn track(lab: &Lab) -> Result<()> {
+    lab.nodes.iter().try_for_each(|node| {
+        node.host.add_nftables_rules(
+            "table inet stateful {
+                chain forward {
+                    type filter hook forward priority filter
+                    ct state invalid drop
+                }
+            }",
+        )
+    })
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Way {
+    Service(Dial),
+    /// Straight to the backend's address, which is none of the proxy's business.
+    Direct(Dial),
+}
+
+fn check(
+    setting: Setting,
+    proxy: Proxy,
+    exchange: fn(&Host, SocketAddr) -> Result<()>,
+) -> Result<()> {
+    let network = match setting {
+        Setting::Routed | Setting::Conntrack => Network::Routed,
+        Setting::Overlay => Network::Overlay,
+    };
+    in_lab(network, proxy, |lab| {
+        if setting == Setting::Conntrack {
+            track(lab)?;
+        }
+        let clients = Clients::new(lab)?;
+        let echoes = Echo::start_all(&clients)?;
+        let dials = Dial::over(Protocol::Udp);
+        let direct = dials.iter().filter(|dial| {
+            let can_route = dial.client != Client::Outside || network == Network::Routed;
+            can_route && dial.exposure == Exposure::ClusterIp
+        });
+        let ways = dials.iter().copied().map(Way::Service);
+        let ways = ways.chain(direct.copied().map(Way::Direct));
+        let cases = ways.flat_map(|way| echoes.iter().map(move |echo| (echo, way)));
+        served(lab, proxy, |_| {
+            check_all(cases, |&(echo, way)| {
+                let (dial, destination) = match way {
+                    Way::Service(dial) => (dial, clients.frontend(dial, &echo.service)),
+                    Way::Direct(dial) => {
+                        (dial, (echo.host.address[dial.family], echo::PORT).into())
+                    }
+                };
+                let client = clients.host(dial.client);
+                if network == Network::Overlay {
+                    discover_path_mtu(client, destination)?;
+                }
+                exchange(client, destination)
+            })
+        })
+    })
+}
+
+/// The overlay is narrower than the wire. Each end loses a datagram to learn that.
+fn discover_path_mtu(client: &Host, destination: SocketAddr) -> Result<()> {
+    let fills_the_wire = if destination.is_ipv4() { 1472 } else { 1452 };
+    eventually("both ends know the path's MTU", || {
+        let socket = echo::connect(client, destination)?;
+        socket.set_read_timeout(Some(Duration::from_millis(100)))?;
+        echo::exchange(&socket, &echo::payload(fills_the_wire))
+    })
+}
+
+/// Among these, the last fragment is shorter than a UDP header.
+fn check_sizes(client: &Host, destination: SocketAddr) -> Result<()> {
+    let established = echo::connect(client, destination)?;
+    for size in (1400..=1520).chain([8192]) {
+        let payload = echo::payload(size);
+        echo::exchange(&echo::connect(client, destination)?, &payload)
+            .with_context(|| format!("{size} bytes on a new flow"))?;
+        echo::exchange(&established, &payload).with_context(|| format!("{size} bytes"))?;
+    }
+    Ok(())
+}
+
+fn check_orders(client: &Host, destination: SocketAddr) -> Result<()> {
+    let raw = RawSender::new(client)?;
+    let requests = REORDERED.map(|order| (order, IN_ORDER));
+    let replies = REORDERED.map(|order| (IN_ORDER, order));
+    for (there, back) in requests.into_iter().chain(replies) {
+        let socket = echo::connect(client, destination)?;
+        let payload = echo::payload_returned_in(back);
+        let datagram = Datagram::new(socket.local_addr()?, destination, &payload)?;
+        for flow in ["a new", "an established"] {
+            raw.send(&datagram, &there)?;
+            echo::expect(&socket, &payload)
+                .with_context(|| format!("request {there:?} and reply {back:?} on {flow} flow"))?;
+        }
+    }
+    Ok(())
+}
+
+/// Each socket counts its IDs from a random start, so a busy client repeats them within seconds.
+fn check_reused_id(proxy: Proxy) -> Result<()> {
+    in_lab(Network::Routed, proxy, |lab| {
+        let clients = Clients::new(lab)?;
+        let echoes = Echo::start_all(&clients)?;
+        let payload = echo::payload_returned_in(IN_ORDER);
+        let dials = Dial::over(Protocol::Udp).into_iter();
+        served(lab, proxy, |_| {
+            check_all(dials.zip(1..), |&(dial, id)| {
+                let client = clients.host(dial.client);
+                let raw = RawSender::new(client)?;
+                // NodePorts share their address, so only the first fragment tells them apart.
+                for order in [IN_ORDER, [2, 1, 0]] {
+                    for echo in &echoes {
+                        let frontend = clients.frontend(dial, &echo.service);
+                        let socket = echo::connect(client, frontend)?;
+                        raw.send_as(
+                            id,
+                            &Datagram::new(socket.local_addr()?, frontend, &payload)?,
+                            &order,
+                        )?;
+                        echo::expect(&socket, &payload)
+                            .with_context(|| format!("{order:?} to {echo:?}"))?;
+                    }
+                }
+                Ok(())
+            })
+        })
+    })
+}
+
+/// The many new flows above meet this by chance: after translation, the two would look the same.
+fn check_shared_port(proxy: Proxy) -> Result<()> {
+    in_lab(Network::Routed, proxy, |lab| {
+        let clients = Clients::new(lab)?;
+        let echoes = Echo::start_all(&clients)?;
+        let dials = Dial::over(Protocol::Udp).into_iter();
+        let cases = dials.flat_map(|dial| echoes.iter().map(move |echo| (echo, dial)));
+        served(lab, proxy, |_| {
+            check_all(cases.zip(20_000..), |&((echo, dial), port)| {
+                let client = clients.host(dial.client);
+                let direct = (echo.host.address[dial.family], echo::PORT).into();
+                for destination in [clients.frontend(dial, &echo.service), direct] {
+                    let socket =
+                        echo::bind_shared(client, (client.address[dial.family], port).into())?;
+                    socket.connect(destination)?;
+                    for round in 0..3 {
+                        echo::exchange(&socket, b"ping")
+                            .with_context(|| format!("round {round} with {destination}"))?;
+                    }
+                }
+                Ok(())
+            })
+        })
+    })
+}

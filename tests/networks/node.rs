@@ -1,0 +1,198 @@
+//! Nodes whose routes, devices and processes are out of the ordinary.
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use shunt_lab::cases::{Client, Clients, Dial, check_all, expect_backend, pod_server};
+use shunt_lab::matrix::{Backend, Case, Matrix};
+use shunt_lab::{
+    Agent, Dual, Exposure, Family, Flow, Host, Lab, Network, Protocol, Proxy, Server, eventually,
+    link, maps,
+};
+
+use crate::support::attempt::Attempt;
+use crate::support::counters::Arrivals;
+use crate::support::proxies::{in_lab, quick_matrix, served};
+
+tests!(default_route_by_another_uplink: plain, accelerated, kube_proxy => check_other_default);
+tests!(no_default_route: plain, accelerated => check_no_default);
+tests!(uplink_that_refuses_xdp: accelerated => check_refused_xdp);
+tests!(node_local_dns_cache: plain, accelerated => check_dns_cache);
+tests!(agent_in_a_private_cgroup_namespace: plain => check_private_cgroups);
+
+const SECOND_UPLINK: &str = "eth1";
+
+/// Moves the first node's default route to a new jumbo link, and returns the link's subnet.
+/// `router_options` are those of `ip link add`, for the router's end.
+fn add_default_uplink(lab: &Lab, router_options: &str) -> Result<Dual<IpNet>> {
+    let (node, router) = (&lab.nodes[0].host, &lab.router);
+    let subnet = Dual {
+        v4: "198.51.100.0/24".parse()?,
+        v6: "fd00:51::/64".parse()?,
+    };
+    link::join(
+        (router, "public"),
+        router_options,
+        (node, SECOND_UPLINK),
+        9000,
+    )?;
+    router.run("ethtool -K public tx off gro on")?;
+    link::add_address(router, "public", subnet.host(1), Some(subnet))?;
+    link::add_address(node, SECOND_UPLINK, subnet.host(2), Some(subnet))?;
+    remove_default_route(node)?;
+    link::add_route(node, |f| format!("default via {}", subnet.host(1)[f]))?;
+    Ok(subnet)
+}
+
+fn remove_default_route(node: &Host) -> Result<()> {
+    for flag in Family::ALL.map(Family::flag) {
+        node.run(&format!("ip {flag} route del default"))?;
+    }
+    Ok(())
+}
+
+/// The node's sockets take their source from the route to the ClusterIP, not to the backend.
+fn check_other_default(proxy: Proxy) -> Result<()> {
+    in_lab(Network::Routed, proxy, |lab| {
+        let matrix = quick_matrix(lab)?;
+        add_default_uplink(lab, "")?;
+        served(lab, proxy, |_| matrix.check_where(stays_among_the_pods))
+    })
+}
+
+#[expect(
+    clippy::trivially_copy_pass_by_ref,
+    reason = "a filter gets a reference"
+)]
+fn stays_among_the_pods(case: &Case) -> bool {
+    case.dial.client != Client::Outside
+        && !matches!(case.backend, Backend::Outside | Backend::LocalHost)
+}
+
+/// Under kube-proxy, such a node cannot reach ClusterIPs at all.
+fn check_no_default(proxy: Proxy) -> Result<()> {
+    in_lab(Network::Routed, proxy, |lab| {
+        let (matrix, node) = (quick_matrix(lab)?, &lab.nodes[0].host);
+        remove_default_route(node)?;
+        served(lab, proxy, |_| {
+            wait_for_routes(&matrix)?;
+            matrix.check_where(|case| {
+                case.dial.client != Client::Outside && case.backend != Backend::Outside
+            })
+        })
+    })
+}
+
+fn wait_for_routes(matrix: &Matrix) -> Result<()> {
+    let node = &matrix.clients.lab.nodes[0].host;
+    for target in &matrix.targets {
+        for address in Family::ALL.map(|family| target.service.cluster_ip[family]) {
+            let route = || node.run(&format!("ip route get {address}"));
+            eventually(&format!("{address} has a route"), route)?;
+        }
+    }
+    Ok(())
+}
+
+fn check_refused_xdp(proxy: Proxy) -> Result<()> {
+    in_lab(Network::Routed, proxy, |lab| {
+        let (matrix, node) = (quick_matrix(lab)?, &lab.nodes[0]);
+        // A veth refuses XDP unless it has a queue for each of its peer's.
+        let public = add_default_uplink(lab, "numtxqueues 2")?.host(2);
+        let agent = lab.start_proxy(node, proxy)?;
+        let log = agent.process.log()?;
+        let says_so = |line: &str| line.contains("no native XDP") && line.contains(SECOND_UPLINK);
+        ensure!(log.lines().any(says_so), "the log does not name the device");
+        let index = link::index(&node.host, SECOND_UPLINK)?;
+        let pins = node.host.run(&format!("ls {}/links", maps::PINS))?;
+        ensure!(
+            !pins.lines().any(|pin| pin == format!("{index}-xdp")),
+            "{pins}"
+        );
+
+        let cases = matrix.cases().filter(|&Case { backend, dial }| {
+            (dial.client, dial.exposure) == (Client::Outside, Exposure::NodePort)
+                && backend != Backend::Outside
+        });
+        check_all(cases, |&Case { backend, dial }| {
+            let target = matrix.target(backend);
+            let mut frontend = matrix.clients.frontend(dial, &target.service);
+            frontend.set_ip(public[dial.family]);
+            let flow = Flow::open(&lab.outside, dial.protocol, frontend)?;
+            (0..3).try_for_each(|_| expect_backend(&flow, &target.server))
+        })?;
+        matrix.check_where(stays_among_the_pods)
+    })
+}
+
+/// The cache holds the DNS Service's ClusterIP, and keeps conntrack and so kube-proxy away from it.
+fn check_dns_cache(proxy: Proxy) -> Result<()> {
+    const DEVICE: &str = "nodelocaldns";
+    in_lab(Network::Routed, proxy, |lab| {
+        let (clients, node) = (Clients::new(lab)?, &lab.nodes[0].host);
+        let upstream = pod_server(lab, 1, "upstream")?;
+        let [dns, other] = ["dns", "other"].map(|name| lab.service(name).backed_by(&[&upstream]));
+        lab.apply([&dns, &other])?;
+        served(lab, proxy, |_| {
+            clients.expect_everywhere(&dns, &upstream)?;
+            // A bridge without ports stands in for its dummy device, which not every kernel has.
+            node.run(&format!("ip link add {DEVICE} type bridge"))?;
+            link::add_address(node, DEVICE, dns.cluster_ip, None)?;
+            node.run(&format!("ip link set {DEVICE} up"))?;
+            let mut listener = node.clone();
+            listener.address = dns.cluster_ip;
+            let cache = eventually("the address is usable", || Server::start(&listener, 80))?;
+            node.add_iptables_rules(|family| untracked(&dns.cluster_ip[family].to_string()))?;
+
+            eventually("the cache gets the queries", || {
+                clients.open_all(Dial::to(Exposure::ClusterIp), &dns, &cache)
+            })?;
+            clients.open_all(Dial::to(Exposure::NodePort), &dns, &upstream)?;
+            clients.expect_everywhere(&other, &upstream)?;
+
+            node.add_iptables_rules(|_| "*raw\n-F PREROUTING\n-F OUTPUT\nCOMMIT\n".into())?;
+            node.run(&format!("ip link del {DEVICE}"))?;
+            clients.wait_for(&dns, &upstream)
+        })
+    })
+}
+
+fn untracked(address: &str) -> String {
+    let rules = ["tcp", "udp"].map(|protocol| {
+        format!(
+            "-A PREROUTING -d {address} -p {protocol} --dport 80 -j NOTRACK
+-A OUTPUT -d {address} -p {protocol} --dport 80 -j NOTRACK
+-A OUTPUT -s {address} -p {protocol} --sport 80 -j NOTRACK
+"
+        )
+    });
+    format!("*raw\n{}COMMIT\n", rules.concat())
+}
+
+/// It serves every process of its node, and none of another node on the same kernel.
+fn check_private_cgroups(proxy: Proxy) -> Result<()> {
+    in_lab(Network::Routed, proxy, |lab| {
+        let (clients, [node, other_node]) = (Clients::new(lab)?, &lab.nodes);
+        let server = pod_server(lab, 1, "backend")?;
+        let service = lab.service("web").backed_by(&[&server]);
+        lab.apply([&service])?;
+        let shunt = lab.proxy_command(node, proxy)?;
+        let mut command = Host::command("unshare");
+        command
+            .arg("--cgroup")
+            .arg(shunt.get_program())
+            .args(shunt.get_args());
+        let _agent = Agent::spawn(node, proxy, &mut command)?.ready()?;
+        clients.expect_everywhere(&service, &server)?;
+
+        let Dual { v4, v6 } = service.cluster_ip;
+        let to_the_service = [&*format!("ip daddr {v4}"), &format!("ip6 daddr {v6}")];
+        let untranslated = Arrivals::count(&lab.router, &to_the_service)?;
+        for family in Family::ALL {
+            let frontend = service.frontend(Exposure::ClusterIp, family, node);
+            Attempt::new(&other_node.host, Protocol::Udp, frontend)?
+                .expect_dropped(|| untranslated.get())
+                .context("on the node without an agent")?;
+        }
+        Ok(())
+    })
+}

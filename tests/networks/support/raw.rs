@@ -1,0 +1,132 @@
+//! UDP datagrams built by hand, to send what a socket would not.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use anyhow::{Result, bail};
+use etherparse::{
+    IpFragOffset, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, PacketBuilder, UdpHeader,
+};
+use nix::libc::IPPROTO_RAW;
+use shunt_lab::{Dual, Family, Host};
+use socket2::{Domain, Socket, Type};
+
+/// Fits every link of the lab.
+pub const FRAGMENT_BYTES: usize = 1200;
+const HOP_LIMIT: u8 = 64;
+
+/// With its UDP header.
+pub struct Datagram {
+    from: IpAddr,
+    to: IpAddr,
+    bytes: Vec<u8>,
+}
+
+impl Datagram {
+    pub fn new(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Result<Self> {
+        let (builder, header_bytes) = match (from.ip(), to.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => (
+                PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT),
+                Ipv4Header::MIN_LEN,
+            ),
+            (IpAddr::V6(from), IpAddr::V6(to)) => (
+                PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT),
+                Ipv6Header::LEN,
+            ),
+            _ => bail!("{from} and {to} differ in family"),
+        };
+        let mut packet = Vec::new();
+        builder
+            .udp(from.port(), to.port())
+            .write(&mut packet, payload)?;
+        Ok(Self {
+            from: from.ip(),
+            to: to.ip(),
+            bytes: packet.split_off(header_bytes),
+        })
+    }
+
+    /// The checksum ends the header.
+    pub fn without_checksum(mut self) -> Self {
+        self.bytes[UdpHeader::LEN - 2..UdpHeader::LEN].fill(0);
+        self
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The IP packet that holds fragment number `index`.
+    fn fragment(&self, id: u16, index: usize) -> Result<Vec<u8>> {
+        let start = index * FRAGMENT_BYTES;
+        let end = self.bytes.len().min(start + FRAGMENT_BYTES);
+        let (part, more) = (&self.bytes[start..end], end < self.bytes.len());
+        let offset = IpFragOffset::try_new((start / 8).try_into()?)?;
+        let headers = match (self.from, self.to) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                let (length, from, to) = (part.len().try_into()?, from.octets(), to.octets());
+                // The kernel fills in the checksum.
+                let header = Ipv4Header {
+                    identification: id,
+                    dont_fragment: false,
+                    more_fragments: more,
+                    fragment_offset: offset,
+                    ..Ipv4Header::new(length, HOP_LIMIT, IpNumber::UDP, from, to)?
+                };
+                header.to_bytes().to_vec()
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                let fragment = Ipv6FragmentHeader::new(IpNumber::UDP, offset, more, id.into());
+                let header = Ipv6Header {
+                    payload_length: (Ipv6FragmentHeader::LEN + part.len()).try_into()?,
+                    next_header: IpNumber::IPV6_FRAGMENTATION_HEADER,
+                    hop_limit: HOP_LIMIT,
+                    source: from.octets(),
+                    destination: to.octets(),
+                    ..Ipv6Header::default()
+                };
+                [&header.to_bytes()[..], &fragment.to_bytes()].concat()
+            }
+            _ => unreachable!("`new` checks the families"),
+        };
+        Ok([&headers, part].concat())
+    }
+}
+
+/// Sends whole IP packets from a host.
+pub struct RawSender(Dual<Socket>);
+
+impl RawSender {
+    pub fn new(host: &Host) -> Result<Self> {
+        let open = |domain| Socket::new(domain, Type::RAW, Some(IPPROTO_RAW.into()));
+        host.enter(|| {
+            Ok(Self(Dual {
+                v4: open(Domain::IPV4)?,
+                v6: open(Domain::IPV6)?,
+            }))
+        })
+    }
+
+    /// Sends the fragments whose numbers `order` lists. A short datagram has only number 0.
+    pub fn send(&self, datagram: &Datagram, order: &[u8]) -> Result<()> {
+        static SENT: AtomicU16 = AtomicU16::new(0);
+        // Never zero, which asks the kernel to choose for each fragment.
+        self.send_as(
+            SENT.fetch_add(1, Ordering::Relaxed) | 0x8000,
+            datagram,
+            order,
+        )
+    }
+
+    pub fn send_as(&self, id: u16, datagram: &Datagram, order: &[u8]) -> Result<()> {
+        let family = match datagram.to {
+            IpAddr::V4(_) => Family::V4,
+            IpAddr::V6(_) => Family::V6,
+        };
+        let destination = SocketAddr::new(datagram.to, 0).into();
+        for &index in order {
+            self.0[family].send_to(&datagram.fragment(id, index.into())?, &destination)?;
+        }
+        Ok(())
+    }
+}
