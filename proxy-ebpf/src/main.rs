@@ -4,10 +4,10 @@
 //! through [`packet`], and learn from [`flows`] what a packet is. All of it is generic over the IP
 //! family, and [`kernel`] holds all `unsafe` code.
 //!
-//! An established flow's packet makes two calls, with all else inlined in them: under some CPUs' mitigations, a return costs
-//! as much as a map lookup. The rest is `#[inline(never)]`, which keeps the programs small and each
-//! call chain within its 512 bytes of stack. Those functions take at most five arguments, and
-//! return at most one register.
+//! An established flow's packet makes two calls, with all else inlined in them: under some CPUs'
+//! mitigations, a return costs as much as a map lookup. The rest is `#[inline(never)]`, which keeps
+//! each stack frame small. A call chain has 512 bytes and, on older kernels, eight frames; a
+//! function takes at most five arguments, and returns at most one register.
 
 #![no_std]
 #![no_main]

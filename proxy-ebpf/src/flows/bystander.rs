@@ -29,9 +29,9 @@ fn live_entry<'a, A: Family>(scratch: &Scratch<A>, tuple: Tuple<A>) -> Option<&'
         .then_some(entry)
 }
 
-#[inline(always)]
-pub(super) fn uses<A: Family>(scratch: &Scratch<A>, tuple: Tuple<A>) -> bool {
-    live_entry(scratch, tuple).is_some()
+#[inline(never)]
+pub(super) fn uses_target<A: Family>(scratch: &Scratch<A>) -> bool {
+    live_entry(scratch, scratch.target).is_some()
 }
 
 /// Sets `scratch.bystander`, and keeps the packet's flow alive if it is known.

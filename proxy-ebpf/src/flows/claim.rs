@@ -94,14 +94,19 @@ fn choose_ports<A: Family>(scratch: &mut Scratch<A>, attempt: u32) -> bool {
     true
 }
 
-#[inline(never)]
+#[inline(always)]
 fn is_taken<A: Family>(scratch: &mut Scratch<A>, side: Side, attempt: u32) -> bool {
+    aim(scratch, side);
+    bystander::uses_target(scratch) || table::is_target_held(scratch, side, attempt >= PATIENCE)
+}
+
+/// Sets the target to the tuple that the flow needs on `side`.
+#[inline(never)]
+fn aim<A: Family>(scratch: &mut Scratch<A>, side: Side) {
     scratch.target = match side {
         Side::Stack => scratch.flow.stack_tuple(),
         Side::Wire => scratch.flow.backend_tuple().reversed(),
     };
-    bystander::uses(scratch, scratch.target)
-        || table::is_held(scratch, side, scratch.target, attempt >= PATIENCE)
 }
 
 /// The key that the flow's requests are found by goes in last. Of two CPUs with first packets,

@@ -1,9 +1,11 @@
 //! What a packet is: part of a flow, the start of one, or none of shunt's business.
 
 mod affinity;
+mod arriving;
 mod bystander;
 mod claim;
-mod classify;
+mod known;
+mod leaving;
 mod open;
 mod select;
 mod service;
@@ -11,9 +13,10 @@ pub mod table;
 mod way;
 
 pub use affinity::{Affinity, AffinityKey};
+pub use arriving::{arriving, is_reply_to_restore};
 pub use bystander::Seen;
 pub use claim::Claim;
-pub use classify::{arriving, is_reply_to_restore, leaving};
+pub use leaving::leaving;
 use proxy_common::Refusal;
 pub use table::Candidate;
 pub use way::route_to_backend;

@@ -39,13 +39,16 @@ pub(super) fn open<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Ou
             Outcome::Opened
         }
         // Another CPU was first with a packet of the same flow, and its choice stands.
-        Claimed::Lost if table::find(scratch, if at_egress { Side::Stack } else { Side::Wire }) => {
-            Outcome::Known
-        }
+        Claimed::Lost if join(scratch, at_egress) => Outcome::Known,
         Claimed::Lost => Outcome::Refused(Refusal::Contended),
         Claimed::NoPort => Outcome::Refused(Refusal::NoSourcePort),
         Claimed::NoRoom => Outcome::Refused(Refusal::FlowTableFull),
     }
+}
+
+#[inline(never)]
+fn join<A: Family>(scratch: &mut Scratch<A>, at_egress: bool) -> bool {
+    table::find(scratch, if at_egress { Side::Stack } else { Side::Wire })
 }
 
 /// Starts with a flow that changes nothing.

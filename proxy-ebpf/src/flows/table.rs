@@ -1,6 +1,6 @@
 //! The flow table. A flow enters and leaves it whole, and the kernel never evicts from it.
 
-use proxy_common::{Flow, FlowEvent, FlowKey, Side, Sighting, Tuple};
+use proxy_common::{Flow, FlowEvent, FlowKey, Side, Sighting};
 
 use crate::{
     kernel::maps::{self, Insert, Table},
@@ -52,27 +52,31 @@ pub fn find<A: Family>(scratch: &mut Scratch<A>, side: Side) -> bool {
     true
 }
 
-/// Whether a live flow holds `tuple`; `scratch.other` is then that flow. One that has expired is
-/// removed, and so is a closed one if `displace_closed`.
+/// Whether a live flow holds `scratch.target`; `scratch.other` is then that flow. One that has
+/// expired is removed, and so is a closed one if `displace_closed`.
 #[inline(always)]
-pub fn is_held<A: Family>(
+pub fn is_target_held<A: Family>(
     scratch: &mut Scratch<A>,
     side: Side,
-    tuple: Tuple<A>,
     displace_closed: bool,
 ) -> bool {
-    let key = FlowKey::new(side, scratch.packet.protocol, tuple);
-    maps::copy_flow(&key, &mut scratch.other) && !displace_other(scratch, displace_closed)
-}
-
-#[inline(never)]
-fn displace_other<A: Family>(scratch: &Scratch<A>, if_closed: bool) -> bool {
-    let is_over =
-        scratch.other.is_expired(scratch.sighting.now) || (if_closed && scratch.other.is_closed());
+    if !find_holder(scratch, side) {
+        return false;
+    }
+    let is_over = scratch.other.is_expired(scratch.sighting.now)
+        || (displace_closed && scratch.other.is_closed());
     if is_over {
         remove(&scratch.other);
     }
-    is_over
+    !is_over
+}
+
+#[inline(never)]
+fn find_holder<A: Family>(scratch: &mut Scratch<A>, side: Side) -> bool {
+    maps::copy_flow(
+        &FlowKey::new(side, scratch.packet.protocol, scratch.target),
+        &mut scratch.other,
+    )
 }
 
 #[inline(never)]

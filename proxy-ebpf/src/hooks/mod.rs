@@ -16,8 +16,8 @@ macro_rules! by_family {
         use proxy_common::{Ipv4, Ipv6};
         use crate::{kernel::maps::scratch, packet::Family};
         match $ether_type {
-            Ipv4::ETHER_TYPE => scratch::<Ipv4>().map_or($other, |scratch| $function(scratch, $($argument),*)),
-            Ipv6::ETHER_TYPE => scratch::<Ipv6>().map_or($other, |scratch| $function(scratch, $($argument),*)),
+            Ipv4::ETHER_TYPE if let Some(scratch) = scratch::<Ipv4>() => $function(scratch, $($argument),*),
+            Ipv6::ETHER_TYPE if let Some(scratch) = scratch::<Ipv6>() => $function(scratch, $($argument),*),
             _ => $other,
         }
     }};

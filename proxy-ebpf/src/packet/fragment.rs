@@ -46,8 +46,19 @@ pub(super) fn key<A: Family>(network: &Network<A>, side: Side) -> DatagramKey<A>
     }
 }
 
+/// For the hook that decides on a packet. XDP and the early program also read packets that they
+/// then pass on, XDP even ahead of earlier ones, so this is a step of its own.
+#[inline(always)]
+pub fn track_fragment<A: Family>(scratch: &Scratch<A>, side: Side) {
+    match scratch.packet.kind {
+        Kind::FirstFragment => remember(scratch, side),
+        Kind::LaterFragment => count(scratch, side),
+        _ => {}
+    }
+}
+
 #[inline(never)]
-pub(super) fn remember<A: Family>(scratch: &Scratch<A>, side: Side) {
+fn remember<A: Family>(scratch: &Scratch<A>, side: Side) {
     let packet = &scratch.packet;
     let ports = DatagramPorts {
         first_seen: scratch.sighting.now,
@@ -81,10 +92,9 @@ pub(super) fn recall<A: Family>(scratch: &mut Scratch<A>, side: Side) {
     packet.follows_short_cut = ports.short_cut;
 }
 
-/// Counts a later fragment toward its datagram. XDP and the early program may read one that they
-/// then pass on, so this is a step of its own.
+/// Counts a later fragment toward its datagram.
 #[inline(never)]
-pub fn count_fragment<A: Family>(scratch: &Scratch<A>, side: Side) {
+fn count<A: Family>(scratch: &Scratch<A>, side: Side) {
     let (packet, key) = (&scratch.packet, key(&scratch.packet.network, side));
     let Some(ports) = A::fragments().entry(&key) else {
         return;

@@ -11,7 +11,7 @@ mod rewrite;
 
 pub use answer::{RateLimit, into_icmp_error, into_reset};
 pub use family::{Family, IcmpError};
-pub use fragment::{DatagramKey, DatagramPorts, count_fragment, note_short_cut};
+pub use fragment::{DatagramKey, DatagramPorts, note_short_cut, track_fragment};
 pub use held::{Held, hold, release_held, replay};
 pub use parse::parse;
 use proxy_common::{Protocol, Tuple};

@@ -53,11 +53,7 @@ pub fn parse<A: Family>(
         return parse_other(frame, scratch);
     };
     scratch.packet.protocol = protocol;
-    parse_transport(frame, scratch)?;
-    if scratch.packet.kind == Kind::FirstFragment {
-        fragment::remember(scratch, side);
-    }
-    Some(())
+    parse_transport(frame, scratch)
 }
 
 #[inline(always)]

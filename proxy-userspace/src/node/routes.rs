@@ -12,7 +12,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
 use ipnet::IpNet;
 use proxy_common::Protocol;
 use rtnetlink::{

@@ -289,6 +289,32 @@ fn a_caught_packet_for_a_local_backend_crosses_the_stack_again_in_both_direction
                 ),
                 sent.answer()
             );
+
+            let (sent, received) = (sent.answer().answer(), reply.answer());
+            assert_eq!(
+                rig.expect(
+                    Verdict::Sent,
+                    Hook::Egress(Device::Pod, Device::Uplink),
+                    &sent
+                ),
+                received
+            );
+            assert_eq!(
+                rig.expect(
+                    Verdict::Continue,
+                    Hook::Egress(Device::Uplink, Device::Backend),
+                    &received
+                ),
+                received
+            );
+            assert_eq!(
+                rig.expect(
+                    Verdict::Sent,
+                    Hook::Egress(Device::Backend, Device::Uplink),
+                    &received.answer()
+                ),
+                sent.answer()
+            );
         }
     });
 }

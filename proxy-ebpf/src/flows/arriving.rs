@@ -1,0 +1,119 @@
+//! What a packet is at ingress and in XDP.
+
+use proxy_common::{Delivery, Direction, Protocol, Role, Side};
+
+use super::{
+    Origin, Outcome, bystander,
+    known::{continues, is_known_on_wire, may_open},
+    open::open,
+    service, table,
+};
+use crate::{
+    kernel::{Frame, LOOPBACK},
+    packet::{Family, Kind, parse, track_fragment},
+    scratch::Scratch,
+};
+
+/// For a packet as it comes off the wire.
+#[inline(always)]
+pub fn arriving<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    ip_offset: u16,
+    origin: Origin,
+) -> Outcome {
+    let outcome = read_arriving(frame, scratch, ip_offset, origin);
+    if outcome == Outcome::Opened {
+        open(frame, scratch)
+    } else {
+        outcome
+    }
+}
+
+/// [`Outcome::Opened`] asks for a flow, which is opened from a smaller stack frame.
+#[inline(never)]
+fn read_arriving<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    ip_offset: u16,
+    origin: Origin,
+) -> Outcome {
+    scratch.origin = origin;
+    if parse(frame, scratch, ip_offset, Side::Wire).is_none()
+        || scratch.packet.kind == Kind::IcmpRedirect
+    {
+        return Outcome::Unreadable;
+    }
+    if origin == Origin::Xdp && !scratch.packet.is_plain() {
+        return Outcome::Bystander;
+    }
+    track_fragment(scratch, Side::Wire);
+    if is_known_on_wire(frame, scratch) {
+        return Outcome::Known;
+    }
+    // Whatever arrives on `lo` has just passed its egress, which opens the flows.
+    if !scratch.packet.has_ports() || frame.device() == LOOPBACK {
+        return Outcome::Bystander;
+    }
+    if origin == Origin::Xdp {
+        // tc sees what XDP passes on, and does the bookkeeping for bystanders.
+        let mid_stream =
+            scratch.packet.protocol != Protocol::Udp && !scratch.sighting.segment.is_opening();
+        if mid_stream || !service::find_frontend(scratch) {
+            return Outcome::Bystander;
+        }
+    }
+    if is_newcomer_at_ingress(scratch) {
+        Outcome::Opened
+    } else {
+        Outcome::Bystander
+    }
+}
+
+/// Whether a packet off the wire is a reply that ingress must change.
+#[inline(never)]
+pub fn is_reply_to_restore<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    ip_offset: u16,
+) -> bool {
+    scratch.origin = Origin::Ingress;
+    let is_one = parse(frame, scratch, ip_offset, Side::Wire).is_some()
+        && scratch.packet.kind != Kind::IcmpRedirect
+        && scratch.packet.has_tuple()
+        && table::find(scratch, Side::Wire)
+        && scratch.sighting.direction == Direction::Reply
+        && scratch.flow.delivery != Delivery::Reentered
+        && scratch.flow.stack_tuple() != scratch.flow.backend_tuple()
+        && continues(frame, scratch, Side::Wire);
+    if is_one {
+        track_fragment(scratch, Side::Wire);
+    }
+    is_one
+}
+
+/// Whether a packet without a flow needs one: it is for a frontend, or else the stack could not
+/// tell it from a Service's flow.
+#[inline(always)]
+fn is_newcomer_at_ingress<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    bystander::recognize(scratch);
+    let is_unknown = scratch.bystander.role == Role::Unknown;
+    if may_open(scratch) {
+        let is_for_frontend = service::find_frontend(scratch);
+        if is_for_frontend || is_unknown {
+            scratch.target = scratch.packet.tuple;
+            let is_held = table::is_target_held(scratch, Side::Stack, true);
+            if is_held && scratch.other.is_caught() {
+                // It is that flow's own packet, and egress will find it.
+                return false;
+            }
+            if is_for_frontend || is_held {
+                return true;
+            }
+        }
+    }
+    if is_unknown {
+        bystander::record(scratch, false);
+    }
+    false
+}

@@ -1,0 +1,67 @@
+//! Whether a packet goes on with the flow that it was found under, or could begin one.
+
+use proxy_common::{Direction, Protocol, Role, Side};
+
+use super::{service, table, way};
+use crate::{kernel::Frame, packet::Family, scratch::Scratch};
+
+#[inline(always)]
+pub(super) fn is_known_on_wire<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
+    scratch.packet.has_tuple()
+        && table::find(scratch, Side::Wire)
+        && continues(frame, scratch, Side::Wire)
+}
+
+/// Whether the packet is part of the flow found for it. If not, that flow is removed.
+#[inline(always)]
+pub(super) fn continues<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    side: Side,
+) -> bool {
+    if !scratch.packet.has_ports() {
+        return true;
+    }
+    let direction = scratch.sighting.direction;
+    // A request is judged once, at the first hook that it meets.
+    let is_judged = direction == Direction::Reply || side == Side::Wire || scratch.flow.is_caught();
+    let is_over = is_judged
+        && if scratch.packet.protocol == Protocol::Udp {
+            direction == Direction::Request && !may_udp_stay(frame, scratch)
+        } else {
+            scratch
+                .flow
+                .is_superseded_by(direction, &scratch.sighting.segment)
+        };
+    if is_over {
+        table::remove(&scratch.flow);
+        return false;
+    }
+    table::observe(scratch)
+}
+
+/// A UDP flow lasts as long as its client keeps sending, so it must end when it goes wrong.
+#[inline(always)]
+fn may_udp_stay<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
+    (scratch.flow.last_seen == scratch.sighting.now || is_still_sound(frame, scratch))
+        && service::still_serves(scratch)
+}
+
+/// What seldom changes, and is checked once a second.
+#[inline(never)]
+fn is_still_sound<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
+    service::find_frontend(scratch);
+    scratch.frontend.service == scratch.flow.service
+        && !scratch.flow.is_expired(scratch.sighting.now)
+        && (!scratch.flow.masqueraded || way::has_right_source(frame, scratch))
+}
+
+/// Whether the packet could be a flow's first. A reply to a flow that the node or a pod opened
+/// cannot, whatever port it is addressed to.
+#[inline(always)]
+pub(super) fn may_open<A: Family>(scratch: &Scratch<A>) -> bool {
+    match scratch.packet.protocol {
+        Protocol::Tcp | Protocol::Sctp => scratch.sighting.segment.is_opening(),
+        Protocol::Udp => scratch.bystander.role != Role::Answerer,
+    }
+}

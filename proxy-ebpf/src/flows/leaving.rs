@@ -1,0 +1,169 @@
+//! What a packet is at egress.
+
+use proxy_common::{Delivery, Direction, FrontendKind, Refusal, Role, ServiceId, Side};
+
+use super::{
+    Origin, Outcome, Seen, bystander,
+    known::{continues, is_known_on_wire, may_open},
+    open::open,
+    service, table,
+};
+use crate::{
+    kernel::{
+        Frame, LOOPBACK, Route, Skb, accelerated,
+        maps::{self, Table},
+    },
+    packet::{Family, Kind, hold, parse, track_fragment},
+    scratch::Scratch,
+};
+
+/// For a packet as the stack hands it to a device.
+#[inline(always)]
+pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Outcome {
+    match read_leaving(skb, scratch, ip_offset) {
+        Outcome::Opened | Outcome::Refused(_) if is_from_subinterface(skb, scratch) => {
+            Outcome::Bystander
+        }
+        Outcome::Opened => match open(skb, scratch) {
+            Outcome::Refused(Refusal::NoEndpoints) if is_left_to_the_network(skb, scratch) => {
+                bystander::record(scratch, true);
+                Outcome::Bystander
+            }
+            outcome => outcome,
+        },
+        outcome => outcome,
+    }
+}
+
+/// [`Outcome::Opened`] asks for a flow, which is opened from a smaller stack frame.
+#[inline(never)]
+fn read_leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Outcome {
+    scratch.origin = if skb.arrival_device() == 0 {
+        Origin::Node
+    } else {
+        Origin::Forwarded
+    };
+    if parse(skb, scratch, ip_offset, Side::Stack).is_none() {
+        return Outcome::Unreadable;
+    }
+    if scratch.packet.kind == Kind::EarlyFragment {
+        hold(skb, scratch, Side::Stack);
+    }
+    track_fragment(scratch, Side::Stack);
+    if scratch.packet.has_tuple() && table::find(scratch, Side::Stack) {
+        if accelerated() && scratch.flow.half(scratch.sighting.direction).exit_device == 0 {
+            qualify_for_short_cut(skb, scratch);
+        }
+        if continues(skb, scratch, Side::Stack) {
+            return Outcome::Known;
+        }
+    }
+    scratch.bystander = Seen::NEVER;
+    if scratch.packet.has_ports() {
+        bystander::recognize(scratch);
+    }
+    if scratch.bystander.cleared || scratch.bystander.role == Role::Answerer {
+        // A UDP flow can be older than its Service.
+        return if may_open(scratch) && service::find_frontend(scratch) {
+            Outcome::Opened
+        } else {
+            Outcome::Bystander
+        };
+    }
+    judge_at_egress(skb, scratch)
+}
+
+/// For a frontend without endpoints.
+#[inline(always)]
+fn is_left_to_the_network<A: Family>(skb: Skb, scratch: &Scratch<A>) -> bool {
+    scratch.origin == Origin::Node
+        && scratch.frontend.kind != FrontendKind::ClusterIp
+        && skb.device() != LOOPBACK
+        && maps::settings::<A>().is_some_and(|settings| settings.like_iptables)
+}
+
+/// A pod with a macvlan or an ipvlan sends through our device, but not through our stack. Under
+/// kube-proxy it gets no Services from this node either.
+#[inline(always)]
+fn is_from_subinterface<A: Family>(skb: Skb, scratch: &Scratch<A>) -> bool {
+    scratch.origin == Origin::Node
+        && skb.device() != LOOPBACK
+        && !maps::is_own_device::<A>(skb.device())
+        && !A::addresses().contains(&scratch.packet.network.source)
+}
+
+/// For a packet of no known flow. The clash to fear here is with a reply that a flow waits for, and
+/// this is the last chance to stop a packet for a ClusterIP.
+#[inline(never)]
+fn judge_at_egress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Outcome {
+    let has_ports = scratch.packet.has_ports();
+    let may_open = has_ports && may_open(scratch);
+    // On `lo`, ingress comes next, and the node's own stack answers stray packets.
+    let is_looped = skb.device() == LOOPBACK;
+    if is_known_on_wire(skb, scratch) {
+        return if is_looped {
+            Outcome::Bystander
+        } else {
+            Outcome::Untranslated
+        };
+    }
+    if has_ports && service::find_frontend(scratch) {
+        if may_open {
+            return Outcome::Opened;
+        }
+        if !is_looped {
+            return Outcome::Refused(Refusal::UnknownFlow);
+        }
+    }
+    if let Err(reason) = service::check_unclaimed(scratch) {
+        return Outcome::Refused(reason);
+    }
+    if has_ports && is_reply_awaited(scratch, may_open) {
+        // A flow's own packet on its second crossing is neither a newcomer nor a bystander.
+        if scratch.other.delivery == Delivery::Reentered
+            || maps::is_own_device::<A>(skb.arrival_device())
+        {
+            return Outcome::Bystander;
+        }
+        if may_open {
+            return Outcome::Opened;
+        }
+    }
+    if has_ports {
+        bystander::record(scratch, true);
+    }
+    Outcome::Bystander
+}
+
+/// Whether another flow, then in `scratch.other`, would take this packet's reply for its own. A
+/// packet that may open a flow takes a closed one's place.
+#[inline(always)]
+fn is_reply_awaited<A: Family>(scratch: &mut Scratch<A>, may_open: bool) -> bool {
+    scratch.target = scratch.packet.tuple.reversed();
+    table::is_target_held(scratch, Side::Wire, may_open)
+}
+
+/// This packet crossed the stack and kept its tuple, so policy allows the flow and nothing else
+/// translates it. Later ones can skip the stack if the routing table alone leads to this device.
+#[inline(never)]
+fn qualify_for_short_cut<A: Family>(skb: Skb, scratch: &mut Scratch<A>) {
+    let (packet, flow) = (&scratch.packet, &scratch.flow);
+    if flow.is_caught() || flow.service == ServiceId::NONE || skb.arrival_device() == 0 {
+        return;
+    }
+    // Such a reply may yet be sent to another device.
+    if scratch.sighting.direction == Direction::Reply && skb.device() != flow.first_device {
+        return;
+    }
+    let arrival = maps::routed_as(skb.arrival_device());
+    let reach = scratch.route.look_up(
+        skb,
+        arrival,
+        packet.protocol,
+        &packet.tuple,
+        Route::ANY_LENGTH,
+    );
+    if reach.has_device() && scratch.route.device() == maps::routed_as(skb.device()) {
+        scratch.sighting.exit_device = skb.device();
+    }
+}
