@@ -1,12 +1,11 @@
 //! The Service proxy on a node: shunt, or the real kube-proxy to compare it with.
 
-use std::io::{Read, Write};
 use std::net::Ipv4Addr;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Family, Host, Node, Process, address, client, paths};
+use crate::{Family, Host, Node, Page, Process, address, paths};
 
 const HEALTH_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
@@ -127,15 +126,16 @@ impl Metrics {
     pub fn packets(&self, path: &str) -> Result<u64> {
         self.get(&format!("shunt_packets_total{{path=\"{path}\"}}"))
     }
+
+    /// How many packets shunt rejected or dropped for `reason`.
+    pub fn refusals(&self, reason: &str) -> Result<u64> {
+        self.get(&format!(
+            "shunt_refused_packets_total{{reason=\"{reason}\"}}"
+        ))
+    }
 }
 
-/// HTTP/1.0, so that the body is simply all that follows the header.
 fn http_get(host: &Host, port: u16, path: &str) -> Result<(u16, String)> {
-    let mut stream = client::connect(host, (Ipv4Addr::LOCALHOST, port).into())?;
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
-    let mut response = String::new();
-    stream.read_to_string(&mut response)?;
-    let (header, body) = response.split_once("\r\n\r\n").context("no HTTP header")?;
-    let status = header.split(' ').nth(1).context("no HTTP status")?;
-    Ok((status.parse()?, body.to_owned()))
+    let page = Page::get(host, (Ipv4Addr::LOCALHOST, port).into(), path)?;
+    Ok((page.status, page.body))
 }

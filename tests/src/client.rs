@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::str::FromStr;
 use std::thread;
 use std::time::Duration;
 
@@ -20,6 +21,19 @@ pub struct Answer {
     pub backend: String,
     /// The client's address as that server saw it.
     pub source: SocketAddr,
+}
+
+impl FromStr for Answer {
+    type Err = anyhow::Error;
+
+    fn from_str(line: &str) -> Result<Self> {
+        let fields = line.trim().split_once(' ');
+        let (backend, source) = fields.with_context(|| format!("strange answer {line:?}"))?;
+        Ok(Self {
+            backend: backend.to_owned(),
+            source: source.parse()?,
+        })
+    }
 }
 
 /// A TCP connection, or a UDP socket that keeps its port.
@@ -46,9 +60,19 @@ pub fn is_refusal(error: &anyhow::Error) -> bool {
 
 impl Flow {
     pub fn open(client: &Host, protocol: Protocol, destination: SocketAddr) -> Result<Self> {
+        Self::open_from(client, 0, protocol, destination)
+    }
+
+    /// Opens it from `port`, which several flows may share if they are TCP or [`Self::connected`].
+    pub fn open_from(
+        client: &Host,
+        port: u16,
+        protocol: Protocol,
+        destination: SocketAddr,
+    ) -> Result<Self> {
         let transport = match protocol {
-            Protocol::Tcp => Transport::Tcp(connect(client, destination)?),
-            Protocol::Udp => Transport::Udp(client.enter(|| udp_socket(destination))?),
+            Protocol::Tcp => Transport::Tcp(connect_from(client, port, destination)?),
+            Protocol::Udp => Transport::Udp(udp_socket(client, port, destination)?),
         };
         Ok(Self {
             destination,
@@ -56,16 +80,19 @@ impl Flow {
         })
     }
 
+    /// Connects a UDP socket, as resolvers do.
+    pub fn connected(self) -> Result<Self> {
+        if let Transport::Udp(socket) = &self.transport {
+            socket.connect(self.destination)?;
+        }
+        Ok(self)
+    }
+
     /// One request and its answer, which must come from the address that was dialled.
     pub fn ask(&self) -> Result<Answer> {
         let line = self.exchange();
-        let line = line.with_context(|| format!("asking {}", self.destination))?;
-        let fields = line.trim().split_once(' ');
-        let (backend, source) = fields.with_context(|| format!("strange answer {line:?}"))?;
-        Ok(Answer {
-            backend: backend.to_owned(),
-            source: source.parse()?,
-        })
+        line.with_context(|| format!("asking {}", self.destination))?
+            .parse()
     }
 
     fn exchange(&self) -> Result<String> {
@@ -120,27 +147,53 @@ fn name_timeout(error: io::Error) -> io::Error {
 }
 
 pub(crate) fn connect(client: &Host, destination: SocketAddr) -> Result<TcpStream> {
-    let domain = Domain::for_address(destination);
-    let socket = client.enter(|| Ok(Socket::new(domain, Type::STREAM, None)?))?;
+    connect_from(client, 0, destination)
+}
+
+fn connect_from(client: &Host, port: u16, destination: SocketAddr) -> Result<TcpStream> {
+    let socket = socket_at(client, Type::STREAM, port, destination)?;
     socket
         .connect_timeout(&destination.into(), PATIENCE)
         .with_context(|| format!("connecting to {destination}"))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
     socket.set_write_timeout(Some(PATIENCE))?;
     Ok(socket.into())
 }
 
 /// Left unconnected so that it sees replies from a wrong address, yet told of ICMP errors.
-fn udp_socket(destination: SocketAddr) -> Result<UdpSocket> {
-    let socket = if destination.is_ipv4() {
-        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-        setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?;
-        socket
-    } else {
-        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
-        setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?;
-        socket
-    };
+fn udp_socket(client: &Host, port: u16, destination: SocketAddr) -> Result<UdpSocket> {
+    let socket = socket_at(client, Type::DGRAM, port, destination)?;
+    report_icmp_errors(&socket, destination)?;
+    Ok(socket.into())
+}
+
+/// With port 0, the kernel picks one at the first packet.
+fn socket_at(client: &Host, kind: Type, port: u16, destination: SocketAddr) -> Result<Socket> {
+    let domain = Domain::for_address(destination);
+    let socket = client.enter(|| Ok(Socket::new(domain, kind, None)?))?;
     socket.set_read_timeout(Some(PATIENCE))?;
+    if port != 0 {
+        if destination.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.bind(&any_address(destination, port).into())?;
+    }
     Ok(socket)
+}
+
+/// `port` on all local addresses in the family of `destination`.
+pub(crate) fn any_address(destination: SocketAddr, port: u16) -> SocketAddr {
+    if destination.is_ipv4() {
+        (Ipv4Addr::UNSPECIFIED, port).into()
+    } else {
+        (Ipv6Addr::UNSPECIFIED, port).into()
+    }
+}
+
+pub(crate) fn report_icmp_errors(socket: &Socket, destination: SocketAddr) -> nix::Result<()> {
+    if destination.is_ipv4() {
+        setsockopt(socket, sockopt::Ipv4RecvErr, &true)
+    } else {
+        setsockopt(socket, sockopt::Ipv6RecvErr, &true)
+    }
 }

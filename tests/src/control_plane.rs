@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::SocketAddr;
+use std::sync::Mutex;
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -17,7 +18,7 @@ const PROXY_USER: &str = "system:kube-proxy";
 
 pub struct ControlPlane {
     host: Host,
-    _api_server: Process,
+    api_server: Mutex<Option<Process>>,
     _etcd: Process,
 }
 
@@ -40,19 +41,14 @@ impl ControlPlane {
                 // etcd 3.4 refuses to start on Arm without it.
                 .env("ETCD_UNSUPPORTED_ARCH", "arm64"),
         )?;
-        let mut api_server = start_api_server(host)?;
-        api_server.wait_until("the API server is ready", |_| {
-            host.run("kubectl get --raw /readyz")?;
-            host.run("kubectl get --raw /api/v1/namespaces/default/services/kubernetes")?;
-            Ok(())
-        })?;
+        let api_server = start_api_server(host)?;
         for node in nodes {
             let create = "kubectl create --validate=false --filename=-";
             host.run_with_input(create, &node_object(node).to_string())?;
         }
         Ok(Self {
             host: host.clone(),
-            _api_server: api_server,
+            api_server: Mutex::new(Some(api_server)),
             _etcd: etcd,
         })
     }
@@ -63,9 +59,26 @@ impl ControlPlane {
     }
 
     pub fn apply(&self, objects: &[Value]) -> Result<()> {
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-        let apply = "kubectl apply --server-side --validate=false --filename=-";
-        self.host.run_with_input(apply, &list.to_string())?;
+        let apply = |options: &str, items: Vec<&Value>| {
+            let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+            let line = format!("kubectl apply --server-side --validate=false {options} -f -");
+            self.host.run_with_input(&line, &list.to_string())
+        };
+        apply("", objects.iter().collect())?;
+        // The API server takes a status only by its own path.
+        let with_status: Vec<_> = objects.iter().filter(|o| o["status"].is_object()).collect();
+        if !with_status.is_empty() {
+            apply("--subresource=status", with_status)?;
+        }
+        Ok(())
+    }
+
+    /// Kills the API server, runs `meanwhile`, and starts another on the same etcd.
+    pub fn restart_around(&self, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut api_server = self.api_server.lock().expect("no restart has panicked");
+        *api_server = None;
+        meanwhile()?;
+        *api_server = Some(start_api_server(&self.host)?);
         Ok(())
     }
 
@@ -155,7 +168,13 @@ fn start_api_server(host: &Host) -> Result<Process> {
         format!("--audit-log-path={FOLDER}/audit.log"),
     ];
     let name = "kube-apiserver";
-    Process::start(host, name, Host::command(name).args(flags))
+    let mut api_server = Process::start(host, name, Host::command(name).args(flags))?;
+    api_server.wait_until("the API server is ready", |_| {
+        host.run("kubectl get --raw /readyz")?;
+        host.run("kubectl get --raw /api/v1/namespaces/default/services/kubernetes")?;
+        Ok(())
+    })?;
+    Ok(api_server)
 }
 
 fn node_object(node: &Node) -> Value {

@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{SockRef, Socket};
 
 use crate::{Family, Host};
@@ -37,6 +38,9 @@ impl Server {
             let (tcp, udp) = host
                 .enter(|| Ok((TcpListener::bind(address)?, UdpSocket::bind(address)?)))
                 .with_context(|| format!("listening at {address} on {}", host.name))?;
+            // Room for the probes that come while a busy machine keeps these threads waiting.
+            SockRef::from(&tcp).listen(4096)?;
+            setsockopt(&udp, sockopt::RcvBufForce, &(4 << 20))?;
             server.sockets.push(SockRef::from(&tcp).try_clone()?);
             server.sockets.push(SockRef::from(&udp).try_clone()?);
             server.spawn(move |name| serve_tcp(name, &tcp));
