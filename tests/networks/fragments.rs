@@ -38,6 +38,9 @@ enum Setting {
     Overlay,
 }
 
+/// What a client does with a destination.
+type Exchange = fn(&Host, SocketAddr) -> Result<()>;
+
 const IN_ORDER: Order = [0, 1, 2];
 const REORDERED: [Order; 5] = [[0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
 
@@ -62,11 +65,7 @@ enum Way {
     Direct(Dial),
 }
 
-fn check(
-    setting: Setting,
-    proxy: Proxy,
-    exchange: fn(&Host, SocketAddr) -> Result<()>,
-) -> Result<()> {
+fn check(setting: Setting, proxy: Proxy, exchange: Exchange) -> Result<()> {
     let network = match setting {
         Setting::Routed | Setting::Conntrack => Network::Routed,
         Setting::Overlay => Network::Overlay,
@@ -85,20 +84,24 @@ fn check(
         let ways = dials.iter().copied().map(Way::Service);
         let ways = ways.chain(direct.copied().map(Way::Direct));
         let cases = ways.flat_map(|way| echoes.iter().map(move |echo| (echo, way)));
-        served(lab, proxy, |_| {
-            check_all(cases, |&(echo, way)| {
+        let in_every_case = |exchange: Exchange| {
+            check_all(cases.clone(), |&(echo, way)| {
                 let (dial, destination) = match way {
                     Way::Service(dial) => (dial, clients.frontend(dial, &echo.service)),
                     Way::Direct(dial) => {
                         (dial, (echo.host.address[dial.family], echo::PORT).into())
                     }
                 };
-                let client = clients.host(dial.client);
-                if network == Network::Overlay {
-                    discover_path_mtu(client, destination)?;
-                }
-                exchange(client, destination)
+                exchange(clients.host(dial.client), destination)
             })
+        };
+        served(lab, proxy, |_| {
+            if setting == Setting::Overlay {
+                // Twice: what one node learns about the other's address narrows the tunnel too.
+                in_every_case(discover_path_mtu)?;
+                in_every_case(discover_path_mtu)?;
+            }
+            in_every_case(exchange)
         })
     })
 }
