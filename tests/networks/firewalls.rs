@@ -189,9 +189,7 @@ fn check_block(proxy: Proxy) -> Result<()> {
         };
         let drops = || {
             if proxy.is_shunt() {
-                agent
-                    .metrics()?
-                    .get("shunt_refused_packets_total{reason=\"source_not_allowed\"}")
+                agent.metrics()?.refusals("source_not_allowed")
             } else {
                 counters::named(&node.host, "edge", "blocked")
             }

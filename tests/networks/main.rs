@@ -5,10 +5,13 @@
 #[macro_use]
 mod support;
 
+mod chain_ends;
 mod firewalls;
 mod fragments;
 mod icmp;
 mod ipsec;
+mod link_layer;
+mod masquerade;
 mod netfilter_policy;
 mod node;
 mod offloads;

@@ -61,7 +61,9 @@ fn check_checksums(network: Network, proxy: Proxy) -> Result<()> {
             check_each(cases, |case| {
                 check_quote(clients, case.dial, closed.service(case.backend))
             })?;
-            hosts.iter().try_for_each(|host| expect_no_errors(host))
+            hosts
+                .iter()
+                .try_for_each(|host| expect_no_errors(host, proxy))
         })
     })
 }
@@ -78,11 +80,10 @@ fn turn_offloads_off(host: &Host) -> Result<()> {
     Ok(())
 }
 
-fn expect_no_errors(host: &Host) -> Result<()> {
-    for (group, name) in CHECKSUM_ERRORS
-        .into_iter()
-        .chain([("TcpExt", "TCPSynRetrans")])
-    {
+fn expect_no_errors(host: &Host, proxy: Proxy) -> Result<()> {
+    // Under XDP a veth's ring is short enough to lose a SYN by itself.
+    let repeats = (proxy != Proxy::Accelerated).then_some(("TcpExt", "TCPSynRetrans"));
+    for (group, name) in CHECKSUM_ERRORS.into_iter().chain(repeats) {
         let count = host.protocol_counter(group, name)?;
         ensure!(count == 0, "{} has {group} {name} {count}", host.name);
     }

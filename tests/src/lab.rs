@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::net::IpAddr;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -11,7 +12,7 @@ use serde_json::json;
 
 use crate::network::underlay;
 use crate::sandbox::{HOME, LOGS, Sandbox};
-use crate::{Agent, ControlPlane, Host, Network, Node, Proxy, Service, address, process};
+use crate::{Agent, ControlPlane, Dual, Host, Network, Node, Proxy, Service, address, process};
 
 /// Where the proxies learn of Services.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +82,11 @@ impl Lab {
     pub fn control_plane(&self) -> Result<&ControlPlane> {
         let control_plane = self.control_plane.as_ref();
         control_plane.context("this lab has no API server")
+    }
+
+    /// A host with no link yet.
+    pub fn add_host(&self, name: &str, address: Dual<IpAddr>) -> Result<Host> {
+        Host::new(&self.router.sandbox, name, address)
     }
 
     /// A Service with addresses of its own and no endpoints, not yet applied.

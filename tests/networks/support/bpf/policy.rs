@@ -7,12 +7,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use shunt_lab::{Host, link};
+use shunt_lab::Host;
 
 use super::assembler::Condition::{Always, Equal, NotEqual};
 use super::assembler::Register::{R0, R1, R2, R3, R4, R6, R10};
 use super::assembler::{Assembler, Helper};
-use super::syscall::{self, Map};
+use super::attachment::Attachment;
+use super::syscall::Map;
 
 /// An address in 16 bytes, then a port, then padding.
 const END_BYTES: usize = 24;
@@ -23,6 +24,9 @@ const SOURCE: i16 = -72;
 const DESTINATION: i16 = -48;
 const SOURCE_AGAIN: i16 = -24;
 const SCRATCH: i16 = -80;
+const SKB_PROTOCOL: i16 = 16;
+const TCP: i32 = 6;
+const UDP: i32 = 17;
 
 /// What the program returns for a packet that passes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,14 +35,6 @@ pub enum Verdict {
     EndChain = 0,
     /// `TC_ACT_UNSPEC`.
     Continue = -1,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Attachment {
-    TcxFirst,
-    TcxLast,
-    /// A filter of the `clsact` qdisc, at the priority and handle that tools take by default.
-    Classic,
 }
 
 #[derive(Clone, Copy)]
@@ -55,7 +51,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn attach(
-        (node, device): (&Host, &str),
+        device: (&Host, &str),
         attachment: Attachment,
         verdict: Verdict,
         allowed: &[SocketAddr],
@@ -71,22 +67,9 @@ impl Policy {
         for &destination in allowed {
             maps.rules.insert_zero(&end(destination))?;
         }
-        if attachment == Attachment::Classic {
-            node.run(&format!("tc qdisc replace dev {device} clsact"))?;
-        }
-        let (index, mut links) = (link::index(node, device)?, Vec::new());
+        let mut links = Vec::new();
         for (hook, passed) in [("egress", Count::PassedOut), ("ingress", Count::PassedIn)] {
-            let program = syscall::load_classifier(&program(&maps, passed, verdict))?;
-            if attachment == Attachment::Classic {
-                let pin = format!("/sys/fs/bpf/policy-{device}-{hook}");
-                node.enter(|| syscall::pin(&program, &pin))?;
-                node.run(&format!(
-                    "tc filter add dev {device} {hook} prio 1 handle 1 bpf direct-action pinned {pin}"
-                ))?;
-            } else {
-                let (ingress, first) = (hook == "ingress", attachment == Attachment::TcxFirst);
-                links.push(node.enter(|| syscall::attach_tcx(&program, index, ingress, first))?);
-            }
+            links.extend(attachment.attach(device, hook, &program(&maps, passed, verdict))?);
         }
         Ok(Self {
             counts: maps.counts,
@@ -140,7 +123,6 @@ const IPV6: Layout = Layout {
 };
 
 fn program(maps: &Maps, passed: Count, verdict: Verdict) -> Vec<[u8; 8]> {
-    const SKB_PROTOCOL: i16 = 16;
     const SHOT: i32 = 2;
     let mut code = Assembler::default();
     code.copy(R6, R1);
@@ -175,10 +157,27 @@ fn program(maps: &Maps, passed: Count, verdict: Verdict) -> Vec<[u8; 8]> {
     code.finish()
 }
 
+/// Attaches at ingress a program that drops nothing, and lets all but TCP go on down the chain.
+pub fn end_chain_for_tcp(device: (&Host, &str), attachment: Attachment) -> Result<Option<OwnedFd>> {
+    let mut code = Assembler::default();
+    code.copy(R6, R1);
+    code.store_u64_on_stack(SCRATCH, 0);
+    for (ether_type, layout, next) in [(0x0800_u16, IPV4, "not IPv4"), (0x86dd, IPV6, "not IPv6")] {
+        code.load_u32(R0, R6, SKB_PROTOCOL);
+        code.jump(NotEqual, ether_type.to_be().into(), next);
+        read(&mut code, layout.protocol, 1, SCRATCH);
+        code.label(next);
+    }
+    code.load_u32(R0, R10, SCRATCH);
+    code.jump(Equal, TCP, "TCP");
+    code.exit_with(Verdict::Continue as i32);
+    code.label("TCP");
+    code.exit_with(Verdict::EndChain as i32);
+    attachment.attach(device, "ingress", &code.finish())
+}
+
 /// Copies the packet's addresses and ports to the stack, if it is TCP or UDP.
 fn read_ends(code: &mut Assembler, layout: &Layout, label: &'static str) {
-    const TCP: i32 = 6;
-    const UDP: i32 = 17;
     read(code, layout.protocol, 1, SCRATCH);
     code.load_u32(R0, R10, SCRATCH);
     code.jump(Equal, TCP, label);
