@@ -167,11 +167,15 @@ fn a_segment_out_of_window_is_translated_too(fixture: &Fixture) -> Result<()> {
             let tap = |host| RawSocket::open(host, dial.family, socket2::Protocol::TCP);
             let (at_client, at_backend) = (tap(client)?, tap(&server.host)?);
             let peer = flow.ask()?.source;
-            let request = at_backend.receive("the request", |p| p.source_port() == peer.port())?;
-            let next = u32::from_be_bytes(request.payload[8..12].try_into()?);
-            let sequence = next.wrapping_add(FAR);
+            let request = at_backend.receive("the request", |packet| {
+                packet.source_port() == peer.port() && packet.payload.ends_with(b"\n")
+            })?;
+            let (header, data) = TcpHeader::from_slice(&request.payload)?;
+            let sequence = header.acknowledgment_number.wrapping_add(FAR);
+            // A reset that this provokes takes its number from here, and so would be believed.
+            let acknowledged = header.sequence_number.wrapping_add(data.len().try_into()?);
             let own = SocketAddr::new(server.host.address[dial.family], server.port);
-            at_backend.send(peer.ip(), &segment(own, peer, sequence)?)?;
+            at_backend.send(peer.ip(), &segment(own, peer, sequence, acknowledged)?)?;
 
             let stray =
                 at_client.receive("the segment", |p| p.payload[4..8] == sequence.to_be_bytes())?;
@@ -179,10 +183,14 @@ fn a_segment_out_of_window_is_translated_too(fixture: &Fixture) -> Result<()> {
             ensure!(sender == frontend, "it came from {sender}");
             flow.echo(payload)
         };
-        // A pod that dials another node may pass the CNI's masquerade, which stops the segment.
+        // Where flannel masquerades a flow, the segment's fate is up to conntrack.
+        let is_masqueraded = |dial: &Dial| match dial.client {
+            Client::RemotePod => dial.frontend == Frontend::NodePort,
+            Client::Outside => node == 1,
+            Client::Pod | Client::Node => false,
+        };
         let mut dials = Dial::to(&service);
-        dials
-            .retain(|dial| (dial.client, dial.frontend) != (Client::RemotePod, Frontend::NodePort));
+        dials.retain(|dial| fixture.lab.network == Network::Routed || !is_masqueraded(dial));
         for dial in dials {
             check(dial).with_context(|| format!("{dial:?} to {name}"))?;
         }
@@ -191,10 +199,10 @@ fn a_segment_out_of_window_is_translated_too(fixture: &Fixture) -> Result<()> {
 }
 
 /// An ACK with a little data.
-fn segment(from: SocketAddr, to: SocketAddr, sequence: u32) -> Result<Vec<u8>> {
+fn segment(from: SocketAddr, to: SocketAddr, sequence: u32, acknowledged: u32) -> Result<Vec<u8>> {
     const DATA: &[u8] = b"stray";
     let mut header = TcpHeader::new(from.port(), to.port(), sequence, u16::MAX);
-    header.ack = true;
+    (header.ack, header.acknowledgment_number) = (true, acknowledged);
     header.checksum = match (from.ip(), to.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
             header.calc_checksum_ipv4_raw(from.octets(), to.octets(), DATA)?
