@@ -3,7 +3,7 @@
 use shunt_lab::{Family, Outcome, Proxy, Service};
 
 use super::Configuration;
-use crate::harness::{Dial, Frontend, Outcomes};
+use crate::harness::{Dial, Frontend, Outcomes, is_error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Departure {
@@ -32,7 +32,9 @@ impl Departure {
                 let is_ipv4 = dial.family == Family::V4;
                 let has_entry = ranges.iter().any(|range| range.addr().is_ipv4() == is_ipv4);
                 let closed = !ranges.is_empty() && !has_entry;
-                closed.then_some(Self::SourceRangesCloseAFamilyWithoutAnEntry)
+                // In iptables mode, the lack of endpoints counts before the ranges.
+                let is_empty = mode == Proxy::Iptables && kube_proxy.iter().all(is_error);
+                (closed && !is_empty).then_some(Self::SourceRangesCloseAFamilyWithoutAnEntry)
             }
             _ if mode == Proxy::Iptables && configuration.lacks_node_ports(dial) => kube_proxy
                 .contains(&Outcome::Silence)

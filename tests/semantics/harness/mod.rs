@@ -13,4 +13,4 @@ pub(crate) use fixture::by_name;
 pub use fixture::{Behaviour, Fixture};
 pub use raw::{RawSocket, Wiretap};
 pub use stage::{BACKEND_PORT, Stage, secondary_address};
-pub use survey::{Outcomes, Tally, excuse_rationed_errors, survey};
+pub use survey::{Outcomes, Tally, excuse_rationed_errors, is_error, survey};

@@ -69,6 +69,6 @@ pub fn excuse_rationed_errors(outcomes: &mut Outcomes) {
     }
 }
 
-fn is_error(outcome: &Outcome) -> bool {
+pub fn is_error(outcome: &Outcome) -> bool {
     matches!(outcome, Outcome::Refused | Outcome::Unreachable)
 }
