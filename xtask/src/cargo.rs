@@ -6,7 +6,6 @@ use anyhow::Result;
 use shunt_lab::paths::{self, SHUNT_BINARY};
 use xshell::{Cmd, Shell};
 
-use crate::root;
 use crate::setup::{self, Need};
 
 /// cargo, without the variables that describe xtask's own package. Some build scripts watch
@@ -58,36 +57,6 @@ pub fn lint(sh: &Shell) -> Result<()> {
         .args(["--profile", "bpf", "--target", "bpfel-unknown-none"])
         .args(["-Z", "build-std=core"])
         .args(deny_warnings)
-        .run()?;
-    Ok(())
-}
-
-pub fn test(sh: &Shell, filter: Option<&str>, harness: &[String]) -> Result<()> {
-    let as_root = root::prefix()?;
-    setup::install(sh, Need::ALL)?;
-    // The selection of `cargo test --workspace`, so that both share their dependencies.
-    let build = ["build", "--workspace", "--all-targets"];
-    cargo(sh).args(build).run()?;
-
-    let shunt = paths::shunt_binary()?;
-    let mut runner = as_root;
-    runner.extend([
-        "env".into(),
-        format!("{SHUNT_BINARY}={}", shunt.display()),
-        // A backtrace on every `Err` would bury the list of failed cases.
-        "RUST_LIB_BACKTRACE=0".into(),
-        // Saves insta from running cargo as root to find it.
-        format!("INSTA_WORKSPACE_ROOT={}", paths::workspace().display()),
-    ]);
-    // A JSON array of strings is also one in TOML.
-    let runner = serde_json::to_string(&runner)?;
-    cargo(sh)
-        .args(["test", "--workspace", "--no-fail-fast", "--config"])
-        .arg(format!("target.'cfg(unix)'.runner={runner}"))
-        .args(filter)
-        .arg("--")
-        .args(harness)
-        .quiet()
         .run()?;
     Ok(())
 }

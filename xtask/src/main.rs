@@ -8,6 +8,8 @@ mod demo;
 mod root;
 mod run;
 mod setup;
+mod test;
+mod vm;
 
 use anyhow::Result;
 use clap::Parser;
@@ -25,12 +27,13 @@ enum Task {
     /// Check formatting and run clippy, on the kernel programs too
     Lint,
     /// Run every test of the workspace
-    Test {
-        /// Run only the tests whose name contains this
-        filter: Option<String>,
-        /// Options for the test harness, such as --nocapture
-        #[arg(last = true)]
-        harness: Vec<String>,
+    Test(test::Options),
+    /// Cargo's runner for `test --kernel`
+    #[command(hide = true)]
+    InVm {
+        series: String,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
     },
     /// Show shunt balancing real requests in a small lab, with no cluster
     Demo,
@@ -48,7 +51,8 @@ fn main() -> Result<()> {
         Task::Setup => setup::install(&sh, Need::ALL),
         Task::Build => cargo::build_release(&sh),
         Task::Lint => cargo::lint(&sh),
-        Task::Test { filter, harness } => cargo::test(&sh, filter.as_deref(), &harness),
+        Task::Test(options) => test::run(&sh, &options),
+        Task::InVm { series, command } => vm::run(&sh, &series, &command),
         Task::Demo => with_shunt_as_root(&sh, &[Need::Lab], demo::run),
         Task::Run(options) => with_shunt_as_root(&sh, options.needs(), || run::run(&options)),
         Task::Bench(options) => {

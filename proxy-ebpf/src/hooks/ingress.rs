@@ -95,6 +95,10 @@ pub(super) fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>, is_first: b
             return deliver::into_stack(skb, scratch, entrance);
         }
     }
+    // The node's own error about a request on its second crossing has a route that ends here.
+    if skb.device() == LOOPBACK && !scratch.flow.is_caught() {
+        return deliver::into_stack(skb, scratch, settings.own_device);
+    }
     if must_enter_anew {
         return deliver::into_stack(skb, scratch, skb.device());
     }

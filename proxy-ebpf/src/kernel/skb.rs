@@ -220,16 +220,18 @@ impl Skb {
     }
 }
 
-/// `length` if it is from 1 to `N`, checked in the one form that the verifier carries to a helper.
+/// `length` if it is from 1 to `N`, bounded in a way that every verifier carries on to a helper.
 #[inline(always)]
 #[expect(clippy::cast_possible_truncation, reason = "it is at most N")]
 fn within<const N: usize>(length: u32) -> Option<u32> {
-    let mut length = u64::from(length);
+    let mut bounded = u64::from(length);
     // SAFETY: arithmetic only.
     unsafe {
-        asm!("if {0} <= {1} goto +1", "{0} = 0", inout(reg) length, const N, options(nostack, nomem));
+        asm!("if {0} <= {1} goto +1", "{0} = {1}", "if {0} >= 1 goto +1", "{0} = 1", inout(reg) bounded, const N, options(nostack, nomem));
     }
-    (length != 0).then_some(length as u32)
+    (1..=N)
+        .contains(&(length as usize))
+        .then_some(bounded as u32)
 }
 
 /// Helpers take sums as they lie in memory.

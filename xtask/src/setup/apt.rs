@@ -81,7 +81,7 @@ impl<'a> Apt<'a> {
         )
     }
 
-    fn update(&self, wanted: &str) -> Result<()> {
+    pub fn update(&self, wanted: &str) -> Result<()> {
         ensure!(
             is_installed("apt-get"),
             "{wanted} is missing and this system has no apt-get: install it, then try again"

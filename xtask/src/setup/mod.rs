@@ -6,6 +6,7 @@
 mod apt;
 mod compiler;
 mod kubernetes;
+mod machine;
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use shunt_lab::paths;
 use xshell::{Shell, cmd};
 
 use self::apt::Apt;
+pub use self::machine::Machine;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Need {
@@ -83,8 +85,13 @@ pub fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
     Ok(())
 }
 
+/// For a virtual machine with Debian's newest kernel of `series`.
+pub fn install_machine(sh: &Shell, series: &str) -> Result<()> {
+    machine::install(sh, &Apt::new(sh), series)
+}
+
 /// Where the lab would find `program`.
-fn find(program: &str) -> Option<PathBuf> {
+pub fn find(program: &str) -> Option<PathBuf> {
     env::split_paths(&paths::search_path())
         .map(|folder| folder.join(program))
         .find(|path| path.is_file())

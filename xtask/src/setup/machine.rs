@@ -1,0 +1,139 @@
+//! A Debian kernel, and QEMU to boot it.
+//!
+//! Both are unpacked, not installed: a kernel would join the boot menu, and QEMU may conflict with
+//! a newer one of its own tools.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use super::{apt::Apt, cache, find};
+
+pub struct Machine {
+    /// The folder that QEMU and its missing libraries are unpacked in.
+    pub qemu: PathBuf,
+    pub busybox: PathBuf,
+    pub image: PathBuf,
+    /// The folder that has the kernel's `lib/modules`.
+    pub modules: PathBuf,
+    pub release: String,
+}
+
+impl Machine {
+    /// What [`install`] has unpacked for a series such as `6.12`.
+    pub fn find(sh: &Shell, series: &str) -> Result<Self> {
+        let (qemu, kernel) = (
+            cache()?.join("qemu"),
+            cache()?.join(format!("linux-{series}")),
+        );
+        let release = release_in(sh, &kernel)?;
+        let busybox = ["bin/busybox", "usr/bin/busybox"]
+            .into_iter()
+            .map(|path| qemu.join(path))
+            .find(|path| path.exists());
+        Ok(Self {
+            busybox: busybox.context("busybox-static has no busybox")?,
+            image: kernel.join(format!("boot/vmlinuz-{release}")),
+            modules: kernel,
+            qemu,
+            release,
+        })
+    }
+}
+
+pub fn install(sh: &Shell, apt: &Apt, series: &str) -> Result<()> {
+    apt.provide(&[("depmod", "kmod")])?;
+    let qemu = cache()?.join("qemu");
+    if !qemu.exists() {
+        apt.update("QEMU")?;
+        let wanted = [
+            "qemu-system-x86",
+            "qemu-system-common",
+            "qemu-system-data",
+            "seabios",
+        ];
+        let plan = cmd!(
+            sh,
+            "apt-get install --simulate --no-install-recommends {wanted...}"
+        )
+        .quiet()
+        .read()?;
+        let mut packages: Vec<_> = plan
+            .lines()
+            .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
+            .collect();
+        packages.extend(wanted.into_iter().chain(["busybox-static"]));
+        packages.sort_unstable();
+        packages.dedup();
+        unpack(sh, &packages, &qemu, |_| Ok(()))?;
+    }
+
+    let kernel = cache()?.join(format!("linux-{series}"));
+    if !kernel.exists() {
+        apt.update("a kernel")?;
+        let pattern = format!(
+            r"^linux-image-{}\.[0-9]+([-+](deb)?[0-9]+)-amd64$",
+            series.replace('.', r"\.")
+        );
+        let found = cmd!(sh, "apt-cache search --names-only {pattern}")
+            .quiet()
+            .read()?;
+        let numbers = |name: &&str| {
+            name.split(|c: char| !c.is_ascii_digit())
+                .filter_map(|n| n.parse().ok())
+                .collect::<Vec<u32>>()
+        };
+        let newest = found
+            .lines()
+            .filter_map(|line| line.split(' ').next())
+            .max_by_key(numbers);
+        let newest =
+            newest.with_context(|| format!("apt has no Debian kernel {series} for amd64"))?;
+        unpack(sh, &[newest], &kernel, |folder| {
+            if !folder.join("lib").exists() {
+                super::link(Path::new("usr/lib"), &folder.join("lib"))?;
+            }
+            let (depmod, release) = (
+                find("depmod").context("depmod is missing")?,
+                release_in(sh, folder)?,
+            );
+            Ok(cmd!(sh, "{depmod} -b {folder} {release}").run()?)
+        })?;
+    }
+    Ok(())
+}
+
+/// `folder` appears only when it is complete.
+fn unpack(
+    sh: &Shell,
+    packages: &[&str],
+    folder: &Path,
+    finish: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    let (downloads, draft) = (
+        sh.create_temp_dir()?,
+        folder.with_added_extension("partial"),
+    );
+    sh.remove_path(&draft)?;
+    sh.create_dir(&draft)?;
+    let _inside = sh.push_dir(downloads.path());
+    cmd!(sh, "apt-get download -qq {packages...}").run()?;
+    for archive in sh.read_dir(".")? {
+        cmd!(sh, "dpkg-deb --extract {archive} {draft}")
+            .quiet()
+            .run()?;
+    }
+    finish(&draft)?;
+    Ok(std::fs::rename(draft, folder)?)
+}
+
+fn release_in(sh: &Shell, kernel: &Path) -> Result<String> {
+    let files = sh.read_dir(kernel.join("boot"))?;
+    let release = files
+        .iter()
+        .find_map(|file| file.file_name()?.to_str()?.strip_prefix("vmlinuz-"));
+    Ok(release
+        .context("the package has no kernel image")?
+        .to_owned())
+}
