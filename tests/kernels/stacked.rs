@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use shunt_lab::cases::{expect_backend, pod_server};
-use shunt_lab::network::link;
+use shunt_lab::link;
 use shunt_lab::{
     Exposure, Family, Flow, Host, Lab, Network, Protocol, Proxy, Server, Source, eventually,
 };

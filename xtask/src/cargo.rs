@@ -46,7 +46,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
     let deny_warnings = ["--", "-D", "warnings"];
     cargo(sh).args(["fmt", "--all", "--check"]).run()?;
     cargo(sh)
-        .args(["clippy", "--workspace", "--all-targets"])
+        .args(["clippy", "--workspace", "--all-targets", "--test=kernels"])
         .args(deny_warnings)
         .run()?;
     let architecture = format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH);

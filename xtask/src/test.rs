@@ -18,6 +18,12 @@ pub struct Options {
     /// Debian's kernel of this series, such as 6.12
     #[arg(long, value_name = "SERIES")]
     kernel: Option<String>,
+    /// How many Services the differential test compares with kube-proxy
+    #[arg(long, value_name = "COUNT")]
+    services: Option<u32>,
+    /// The seed of the differential test's clusters
+    #[arg(long)]
+    seed: Option<u64>,
     /// Options for the test harness, such as --nocapture
     #[arg(last = true)]
     harness: Vec<String>,
@@ -51,6 +57,16 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         // Saves insta from running cargo as root to find it.
         format!("INSTA_WORKSPACE_ROOT={}", paths::workspace().display()),
     ]);
+    runner.extend(
+        options
+            .services
+            .map(|count| format!("SHUNT_DIFFERENTIAL_SERVICES={count}")),
+    );
+    runner.extend(
+        options
+            .seed
+            .map(|seed| format!("SHUNT_DIFFERENTIAL_SEED={seed}")),
+    );
     // A JSON array of strings is also one in TOML.
     let runner = serde_json::to_string(&runner)?;
     cargo(sh)

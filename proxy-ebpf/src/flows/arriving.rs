@@ -103,8 +103,7 @@ fn is_newcomer_at_ingress<A: Family>(scratch: &mut Scratch<A>) -> bool {
         if is_for_frontend || is_unknown {
             scratch.target = scratch.packet.tuple;
             let is_held = table::is_target_held(scratch, Side::Stack, true);
-            if is_held && scratch.other.is_caught() {
-                // It is that flow's own packet, and egress will find it.
+            if is_held && is_the_holders_own(scratch) {
                 return false;
             }
             if is_for_frontend || is_held {
@@ -116,4 +115,14 @@ fn is_newcomer_at_ingress<A: Family>(scratch: &mut Scratch<A>) -> bool {
         bystander::record(scratch, false);
     }
     false
+}
+
+/// Whether a packet with the stack tuple of `scratch.other` belongs to that flow, so that egress
+/// will find it. A caught flow's requests do. So does a reply to a request that egress never saw,
+/// because IPsec had encrypted it.
+#[inline(always)]
+fn is_the_holders_own<A: Family>(scratch: &Scratch<A>) -> bool {
+    let is_reply = scratch.packet.tuple.source == scratch.other.backend
+        && !scratch.sighting.segment.is_opening();
+    scratch.other.is_caught() || is_reply
 }

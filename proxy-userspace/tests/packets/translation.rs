@@ -337,3 +337,18 @@ fn a_flow_goes_on_when_its_requests_stop_reaching_ingress() {
         }
     });
 }
+
+#[test]
+fn a_reply_is_restored_although_egress_never_saw_its_request() {
+    in_both_families(|rig| {
+        rig.serve(&[REMOTE_BACKEND]);
+        for transport in OPENINGS {
+            let sent = Packet::new(transport, rig.at(POD, 40000), rig.at(NODE, NODE_PORT));
+            let unmasqueraded = rig.expect(Verdict::Continue, Hook::Ingress(Device::Pod), &sent);
+            assert_eq!(
+                rig.forward(Device::Uplink, Device::Pod, &unmasqueraded.answer()),
+                sent.answer()
+            );
+        }
+    });
+}
