@@ -90,9 +90,7 @@ fn echo(client: &Host, frontend: SocketAddr, listener: &Socket) -> Result<()> {
             accepted.write_all(&received)
         });
         stream.connect_timeout(&frontend.into(), PATIENCE)?;
-        // Toward its own NodePort, the node assumes the MTU of `lo`, and SCTP never cuts a message again.
-        sent.chunks(1000)
-            .try_for_each(|message| stream.write_all(message))?;
+        stream.write_all(&sent)?;
         let mut returned = vec![0; sent.len()];
         stream.read_exact(&mut returned)?;
         ensure!(returned == sent, "the data came back changed");

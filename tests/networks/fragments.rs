@@ -5,9 +5,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use nix::libc::EMSGSIZE;
-use shunt_lab::cases::{Client, Clients, Dial, check_all, check_each};
+use anyhow::{Context, Result};
+use shunt_lab::cases::{Client, Clients, Dial, check_all};
 use shunt_lab::matrix::Backend;
 use shunt_lab::{Exposure, Family, Host, Lab, Network, Protocol, Proxy, eventually};
 
@@ -15,13 +14,12 @@ use crate::support::echo::{self, Echo, Order};
 use crate::support::proxies::{in_lab, served};
 use crate::support::raw::{Datagram, RawSender};
 
-tests!(sizes: plain, accelerated => |proxy| check(Setting::Routed, proxy, check_sizes_elsewhere));
-tests!(sizes_with_conntrack: plain, accelerated => |proxy| check(Setting::Conntrack, proxy, check_sizes_elsewhere));
+tests!(sizes: plain, accelerated => |proxy| check(Setting::Routed, proxy, check_sizes));
+tests!(sizes_with_conntrack: plain, accelerated => |proxy| check(Setting::Conntrack, proxy, check_sizes));
 tests!(sizes_in_the_overlay: plain, accelerated => |proxy| check(Setting::Overlay, proxy, check_sizes));
 tests!(orders: plain, accelerated => |proxy| check(Setting::Routed, proxy, check_orders));
 tests!(orders_with_conntrack: plain, accelerated => |proxy| check(Setting::Conntrack, proxy, check_orders));
 tests!(orders_in_the_overlay: plain, accelerated => |proxy| check(Setting::Overlay, proxy, check_orders));
-tests!(from_the_node_to_its_own_node_port: plain => check_own_node_ports);
 tests!(made_by_the_node_for_a_tunnel: plain, accelerated => check_narrow_tunnel);
 tests!(reused_id: plain, kube_proxy => check_reused_id);
 tests!(direct_flow_from_the_port_of_a_service_flow: plain, accelerated => check_shared_port);
@@ -110,33 +108,6 @@ fn check(setting: Setting, proxy: Proxy, exchange: Exchange) -> Result<()> {
     })
 }
 
-/// A stated limit. The route to the node's own address has the MTU of `lo`, so the first datagram
-/// that exceeds the way to the backend gets "too big", where kube-proxy would fragment it.
-fn check_own_node_ports(proxy: Proxy) -> Result<()> {
-    in_lab(Network::Routed, proxy, |lab| {
-        let (node, echoes) = (&lab.nodes[0], Echo::start_all(&Clients::new(lab)?)?);
-        let beyond_lo = echoes.iter().filter(|e| e.backend != Backend::LocalHost);
-        let cases = beyond_lo.flat_map(|echo| Family::ALL.map(|family| (echo, family)));
-        let payload = echo::payload(2000);
-        served(lab, proxy, |_| {
-            check_each(cases, |&(echo, family)| {
-                node.host
-                    .run(&format!("ip {} route flush cache", family.flag()))?;
-                let frontend = echo.service.frontend(Exposure::NodePort, family, node);
-                let socket = echo::connect(&node.host, frontend)?;
-                let first = socket.send(&payload).and_then(|_| socket.recv(&mut [0]));
-                let first = first.map_err(|error| error.raw_os_error());
-                ensure!(
-                    first == Err(Some(EMSGSIZE)),
-                    "the first datagram: {first:?}"
-                );
-                check_sizes(&node.host, frontend).context("on later sockets")?;
-                echo::exchange(&socket, &payload).context("on the same socket")
-            })
-        })
-    })
-}
-
 /// The overlay is narrower than the wire. Each end loses a datagram to learn that.
 fn discover_path_mtu(client: &Host, destination: SocketAddr) -> Result<()> {
     let fills_the_wire = if destination.is_ipv4() { 1472 } else { 1452 };
@@ -157,17 +128,6 @@ fn check_sizes(client: &Host, destination: SocketAddr) -> Result<()> {
         echo::exchange(&established, &payload).with_context(|| format!("{size} bytes"))?;
     }
     Ok(())
-}
-
-/// At its own NodePorts the node gets only sizes that fit; [`check_own_node_ports`] has the rest.
-fn check_sizes_elsewhere(client: &Host, destination: SocketAddr) -> Result<()> {
-    let is_own = Family::ALL
-        .map(|family| client.address[family])
-        .contains(&destination.ip());
-    if is_own && destination.port() != echo::PORT {
-        return echo::exchange(&echo::connect(client, destination)?, &echo::payload(1452));
-    }
-    check_sizes(client, destination)
 }
 
 fn check_orders(client: &Host, destination: SocketAddr) -> Result<()> {

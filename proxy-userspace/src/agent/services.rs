@@ -17,7 +17,7 @@ use super::{Health, Metrics, Prerequisites, health_checks::CheckUpdate};
 use crate::{
     dataplane::{Pins, ServiceMaps},
     model::{Cluster, Event, Notice, ObjectName, Reason},
-    node::{DestinationChange, NodeHandle},
+    node::NodeHandle,
     plan::plan_service,
     writer::{Conflict, Writer},
 };
@@ -85,7 +85,7 @@ impl Services {
                 (Instant::now() + delay, delay)
             });
             if !mem::replace(&mut is_synced, true) {
-                self.finish_first_pass()?;
+                self.finish_first_pass().await?;
             }
             self.health
                 .send_modify(|health| *health = health.after_pass(is_finished, Instant::now()));
@@ -109,9 +109,9 @@ impl Services {
         }
     }
 
-    fn finish_first_pass(&self) -> anyhow::Result<()> {
+    async fn finish_first_pass(&mut self) -> anyhow::Result<()> {
         self.pins.mark_synced()?;
-        _ = self.node.destinations.send(DestinationChange::Complete);
+        self.node.complete_destinations().await;
         let size = self.writer.size();
         info!(ports = size.ports, backends = size.backends, "serving");
         Ok(())

@@ -22,7 +22,8 @@ pub struct NodeObject {
 pub enum Destination {
     /// One that shunt serves.
     ClusterIp(IpAddr),
-    /// An externalIP or a load balancer's address, with one of its ports.
+    /// An externalIP or a load balancer's address, with one of its ports; or a NodePort, with the
+    /// unspecified address.
     External(SocketAddr, Protocol),
 }
 
@@ -41,6 +42,8 @@ pub struct NodeHandle {
     /// The last `object` that the maps follow.
     applied: watch::Receiver<Option<NodeObject>>,
     pub destinations: mpsc::UnboundedSender<DestinationChange>,
+    /// Whether the routes have been written since [`DestinationChange::Complete`].
+    is_routed: watch::Receiver<bool>,
     /// Where NodePorts are served. A family's unspecified address stands for all of its addresses.
     pub node_port_addresses: watch::Receiver<BTreeSet<IpAddr>>,
 }
@@ -50,22 +53,29 @@ pub struct NodeInbox {
     pub(super) object: watch::Receiver<Option<NodeObject>>,
     pub(super) applied: watch::Sender<Option<NodeObject>>,
     pub(super) destinations: mpsc::UnboundedReceiver<DestinationChange>,
+    pub(super) is_routed: watch::Sender<bool>,
     pub(super) node_port_addresses: watch::Sender<BTreeSet<IpAddr>>,
 }
 
 pub fn channels() -> (NodeHandle, NodeInbox) {
-    let (object, applied) = (watch::channel(None), watch::channel(None));
+    let (object, applied, is_routed) = (
+        watch::channel(None),
+        watch::channel(None),
+        watch::channel(false),
+    );
     let (destinations, addresses) = (mpsc::unbounded_channel(), watch::channel(BTreeSet::new()));
     (
         NodeHandle {
             object: object.0,
             applied: applied.1,
+            is_routed: is_routed.1,
             destinations: destinations.0,
             node_port_addresses: addresses.1,
         },
         NodeInbox {
             object: object.1,
             applied: applied.0,
+            is_routed: is_routed.0,
             destinations: destinations.1,
             node_port_addresses: addresses.0,
         },
@@ -73,6 +83,12 @@ pub fn channels() -> (NodeHandle, NodeInbox) {
 }
 
 impl NodeHandle {
+    /// Says that every destination has been added, and waits until the node has tried to route them.
+    pub async fn complete_destinations(&mut self) {
+        _ = self.destinations.send(DestinationChange::Complete);
+        _ = self.is_routed.wait_for(|&is_routed| is_routed).await;
+    }
+
     /// Waits until the maps follow the Node object that was last sent, or the node's side has stopped.
     pub async fn catch_up(&mut self) {
         let sent = self.object.borrow().clone();

@@ -100,6 +100,7 @@ impl Node {
             node.netlink.requests().clone(),
             inbox.destinations,
             for_routes,
+            inbox.is_routed,
         ));
         Ok(node)
     }

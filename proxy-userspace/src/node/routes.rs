@@ -4,6 +4,9 @@
 //! answer, and its MTU may be more than the way to a backend takes. Only what shunt serves is
 //! routed, so all else goes on as if shunt were not there: each ClusterIP in a table of ours, and
 //! an external frontend that the node could not reach by a rule for its one port.
+//!
+//! The node's own NodePorts stay on `lo`, but datagrams for them get `shunt0`'s MTU. The stack
+//! would not fragment them otherwise, and takes no "too big" for one of its own addresses.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -12,11 +15,14 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
 use ipnet::IpNet;
 use proxy_common::Protocol;
 use rtnetlink::{
     Handle, RouteMessageBuilder,
-    packet_route::route::{RouteAddress, RouteAttribute, RouteMessage},
+    packet_route::route::{
+        RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType,
+    },
 };
 use tokio::sync::{mpsc, watch};
 use tracing::warn;
@@ -25,7 +31,7 @@ use super::{
     Destination, DestinationChange,
     layout::Layout,
     netlink,
-    rules::{CLUSTER_IP_TABLE, PORT_TABLE, Rule, set_rules},
+    rules::{CLUSTER_IP_TABLE, OWN_ADDRESS_TABLE, PORT_TABLE, Rule, set_rules},
     topology::Topology,
 };
 use crate::plan::IpFamily;
@@ -39,6 +45,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 pub struct Surroundings {
     /// `shunt0`, and how often it has lost its routes by going down.
     device: Option<(u32, u32)>,
+    mtu: u32,
     /// For each family that the node has an address in.
     sources: HashMap<IpFamily, IpAddr>,
     has_default_route: BTreeSet<IpFamily>,
@@ -52,6 +59,9 @@ impl Surroundings {
             device: layout
                 .own_device
                 .map(|index| (index, topology.devices[&index].carrier_losses)),
+            mtu: layout
+                .own_device
+                .map_or(0, |index| topology.devices[&index].mtu),
             sources: layout
                 .default_sources
                 .iter()
@@ -71,11 +81,10 @@ impl Surroundings {
         }
     }
 
-    /// Whether the node might not get a packet for `address` as far as a device.
+    /// Whether the node might not get a packet for another's `address` as far as a device.
     fn is_out_of_reach(&self, address: IpAddr) -> bool {
-        !self.addresses.contains(&address)
-            && (!self.has_default_route.contains(&IpFamily::of(address))
-                || self.subnets.iter().any(|subnet| subnet.contains(&address)))
+        !self.has_default_route.contains(&IpFamily::of(address))
+            || self.subnets.iter().any(|subnet| subnet.contains(&address))
     }
 }
 
@@ -99,6 +108,7 @@ pub async fn follow(
     requests: Handle,
     mut changes: mpsc::UnboundedReceiver<DestinationChange>,
     mut surroundings: watch::Receiver<Surroundings>,
+    is_routed: watch::Sender<bool>,
 ) {
     let mut routes = Routes::default();
     let mut batch = Vec::new();
@@ -109,6 +119,7 @@ pub async fn follow(
         if let Err(error) = &result {
             warn!("routing Services to shunt0: {error:#}; trying again");
         }
+        is_routed.send_replace(routes.is_complete);
         tokio::select! {
             count = changes.recv_many(&mut batch, usize::MAX) => if count == 0 { return },
             result = surroundings.changed() => if result.is_err() { return },
@@ -154,7 +165,7 @@ impl Routes {
             return Ok(());
         };
         if self.installed.is_none() {
-            let installed = read_table(requests).await?;
+            let installed = read_table(requests, CLUSTER_IP_TABLE).await?;
             self.sources.clear();
             for (&family, &source) in &self.surroundings.sources {
                 let default = route(
@@ -184,8 +195,14 @@ impl Routes {
             }
         }
         if !self.are_rules_settled {
-            set_rules(requests, &self.rules()).await?;
-            self.are_rules_settled = true;
+            let rules = self.rules();
+            let has_own_ports = rules.iter().any(|rule| matches!(rule, Rule::OwnPorts(..)));
+            result = result.and(
+                self.write_own_addresses(requests, device, has_own_ports)
+                    .await,
+            );
+            set_rules(requests, &rules).await?;
+            self.are_rules_settled = result.is_ok();
         }
         result
     }
@@ -213,22 +230,101 @@ impl Routes {
         Ok(())
     }
 
-    fn rules(&self) -> BTreeSet<Rule> {
-        let tables = self.sources.keys().map(|&family| Rule::ClusterIps(family));
-
-        let is_needed = |address| {
-            self.sources.contains_key(&IpFamily::of(address))
-                && self.surroundings.is_out_of_reach(address)
-        };
-        let ports = self
-            .external
+    async fn write_own_addresses(
+        &self,
+        requests: &Handle,
+        device: u32,
+        is_needed: bool,
+    ) -> anyhow::Result<()> {
+        const LOCK_MTU: u32 = 1 << 2;
+        let localhost = (
+            IpNet::new(Ipv4Addr::LOCALHOST.into(), 8)?.trunc(),
+            Ipv4Addr::LOCALHOST.into(),
+        );
+        let own = self
+            .surroundings
+            .addresses
             .iter()
-            .filter(|(address, _)| is_needed(address.ip()));
-        tables
-            .chain(ports.map(|(address, protocol)| {
-                Rule::Port(address.ip(), *protocol as u8, address.port())
-            }))
-            .collect()
+            .map(|&address| (address.into(), address))
+            .chain([localhost]);
+        let wanted: HashMap<IpNet, IpAddr> = own
+            .filter(|&(_, address)| is_needed && self.sources.contains_key(&IpFamily::of(address)))
+            .collect();
+        let local_route = |destination, source| {
+            let mut message = route(OWN_ADDRESS_TABLE, device, destination, source)?;
+            (message.header.kind, message.header.scope) = (RouteType::Local, RouteScope::Host);
+            anyhow::Ok(message)
+        };
+        for address in read_table(requests, OWN_ADDRESS_TABLE).await?.into_keys() {
+            let destination = if address == localhost.0.addr() {
+                localhost.0
+            } else {
+                address.into()
+            };
+            if !wanted.contains_key(&destination) {
+                requests
+                    .route()
+                    .del(local_route(destination, None)?)
+                    .execute()
+                    .await?;
+            }
+        }
+        let mut result = Ok(());
+        for (destination, address) in wanted {
+            // IPv6 picks the destination as its source by itself, and takes none that is still tentative.
+            let mut message = local_route(destination, address.is_ipv4().then_some(address))?;
+            message.attributes.push(RouteAttribute::Metrics(vec![
+                RouteMetric::Lock(LOCK_MTU),
+                RouteMetric::Mtu(self.surroundings.mtu),
+            ]));
+            result = result.and(
+                requests
+                    .route()
+                    .add(message)
+                    .replace()
+                    .execute()
+                    .await
+                    .with_context(|| format!("adding {address}")),
+            );
+        }
+        result
+    }
+
+    fn rules(&self) -> BTreeSet<Rule> {
+        let mut rules: BTreeSet<_> = self
+            .sources
+            .keys()
+            .map(|&family| Rule::ClusterIps(family))
+            .collect();
+        let mut node_ports = HashMap::new();
+        for &(frontend, protocol) in &self.external {
+            let (address, family, port) =
+                (frontend.ip(), IpFamily::of(frontend.ip()), frontend.port());
+            let is_own = address.is_unspecified() || self.surroundings.addresses.contains(&address);
+            // TCP learns from the backend how big its segments may be.
+            if !self.sources.contains_key(&family) || (is_own && protocol == Protocol::Tcp) {
+                continue;
+            }
+            if address.is_unspecified() {
+                // One rule for all, since every route lookup walks the rules. They come sorted by port.
+                node_ports
+                    .entry((family, protocol as u8))
+                    .or_insert((port, port))
+                    .1 = port;
+            } else if is_own {
+                rules.insert(Rule::OwnPorts(family, protocol as u8, port, port));
+            } else if self.surroundings.is_out_of_reach(address) {
+                rules.insert(Rule::Port(address, protocol as u8, port));
+            }
+        }
+        rules.extend(
+            node_ports
+                .into_iter()
+                .map(|((family, protocol), (first, last))| {
+                    Rule::OwnPorts(family, protocol, first, last)
+                }),
+        );
+        rules
     }
 }
 
@@ -257,14 +353,18 @@ fn route(
     .build())
 }
 
-async fn read_table(requests: &Handle) -> anyhow::Result<HashMap<IpAddr, Option<IpAddr>>> {
+/// Each route's destination and source.
+async fn read_table(
+    requests: &Handle,
+    table: u32,
+) -> anyhow::Result<HashMap<IpAddr, Option<IpAddr>>> {
     let ip = |address: &RouteAddress| match *address {
         RouteAddress::Inet(address) => Some(IpAddr::from(address)),
         RouteAddress::Inet6(address) => Some(address.into()),
         _ => None,
     };
     let mut installed = HashMap::new();
-    netlink::visit_routes(requests, CLUSTER_IP_TABLE, |route| {
+    netlink::visit_routes(requests, table, |route| {
         let (mut destination, mut source) = (None, None);
         for attribute in &route.attributes {
             match attribute {

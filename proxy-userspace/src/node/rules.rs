@@ -1,4 +1,4 @@
-//! The routing rules that lead to our two tables.
+//! The routing rules that lead to our tables.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -18,6 +18,9 @@ use crate::plan::IpFamily;
 pub const CLUSTER_IP_TABLE: u32 = 21320;
 /// It holds only a default route.
 pub const PORT_TABLE: u32 = 21321;
+/// It holds the node's own addresses, as local routes with a small MTU.
+pub const OWN_ADDRESS_TABLE: u32 = 21322;
+const LOCAL_TABLE: u32 = 255;
 /// Ahead of the rules that CNIs add.
 const PRIORITY: u32 = 32;
 
@@ -26,22 +29,18 @@ pub enum Rule {
     ClusterIps(IpFamily),
     /// An address, an IP protocol number and a port.
     Port(IpAddr, u8, u16),
+    /// An IP protocol number, and the first and last port, on the node's own addresses.
+    OwnPorts(IpFamily, u8, u16, u16),
 }
 
 /// Adds and removes until exactly these lead to our tables.
 pub async fn set_rules(requests: &Handle, wanted: &BTreeSet<Rule>) -> anyhow::Result<()> {
     let mut present = BTreeSet::new();
-    for (version, family) in [(IpVersion::V4, IpFamily::V4), (IpVersion::V6, IpFamily::V6)] {
-        let mut request = requests.rule().get(version);
-        // A strict dump takes nothing but the family.
-        let header = &mut request.message_mut().header;
-        (header.table, header.action) = (0, RuleAction::Unspec);
-        // A kernel without IPv6 answers with the other family's rules, or with an error.
-        let rules: Vec<_> = request.execute().try_collect().await.unwrap_or_default();
+    for family in [IpFamily::V4, IpFamily::V6] {
         present.extend(
-            rules
+            list(requests, family)
+                .await
                 .iter()
-                .filter(|rule| rule.header.family == address_family(family))
                 .filter_map(|rule| Rule::read(rule, family)),
         );
     }
@@ -52,6 +51,11 @@ pub async fn set_rules(requests: &Handle, wanted: &BTreeSet<Rule>) -> anyhow::Re
             .execute()
             .await
             .with_context(|| format!("adding the rule for {rule:?}"))?;
+    }
+    for family in [IpFamily::V4, IpFamily::V6] {
+        go_ahead_of_local(requests, family)
+            .await
+            .context("putting a rule ahead of the local table's")?;
     }
     for rule in present.difference(wanted) {
         requests
@@ -64,13 +68,82 @@ pub async fn set_rules(requests: &Handle, wanted: &BTreeSet<Rule>) -> anyhow::Re
     Ok(())
 }
 
+/// In the order that they apply.
+async fn list(requests: &Handle, family: IpFamily) -> Vec<RuleMessage> {
+    let mut request = requests.rule().get(if family == IpFamily::V4 {
+        IpVersion::V4
+    } else {
+        IpVersion::V6
+    });
+    // A strict dump takes nothing but the family.
+    let header = &mut request.message_mut().header;
+    (header.table, header.action) = (0, RuleAction::Unspec);
+    // A kernel without IPv6 answers with the other family's rules, or with an error.
+    let mut rules: Vec<_> = request.execute().try_collect().await.unwrap_or_default();
+    rules.retain(|rule| rule.header.family == address_family(family));
+    rules
+}
+
+/// The kernel's rule for the local table has priority 0, and a new one goes behind its equals. So
+/// a copy of it is added, and only then is the original removed. That leaves nothing to undo.
+async fn go_ahead_of_local(requests: &Handle, family: IpFamily) -> anyhow::Result<()> {
+    let is_the_kernels = |rule: &RuleMessage| {
+        let is_plain = |attribute: &RuleAttribute| {
+            matches!(
+                attribute,
+                RuleAttribute::Table(LOCAL_TABLE)
+                    | RuleAttribute::Protocol(_)
+                    | RuleAttribute::SuppressPrefixLen(u32::MAX)
+            )
+        };
+        u32::from(rule.header.table) == LOCAL_TABLE
+            && rule.header.flags.is_empty()
+            && rule.attributes.iter().all(is_plain)
+    };
+    let rules = list(requests, family).await;
+    let is_ours = |rule| matches!(Rule::read(rule, family), Some(Rule::OwnPorts(..)));
+    let Some(ours) = rules.iter().rposition(is_ours) else {
+        return Ok(());
+    };
+    let (ahead, behind) = rules.split_at(ours);
+    let Some(original) = ahead.iter().find(|rule| is_the_kernels(rule)) else {
+        return Ok(());
+    };
+    let mut local = original.clone();
+    local
+        .attributes
+        .retain(|attribute| !matches!(attribute, RuleAttribute::SuppressPrefixLen(_)));
+    local.attributes.push(RuleAttribute::Priority(0));
+    if !behind.iter().any(is_the_kernels) {
+        // Not exclusive, so the kernel takes a second one.
+        let mut request = requests.rule().add().replace();
+        *request.message_mut() = local.clone();
+        request.execute().await?;
+        let copies = list(requests, family)
+            .await
+            .iter()
+            .filter(|rule| is_the_kernels(rule))
+            .count();
+        anyhow::ensure!(
+            copies > 1,
+            "the kernel keeps no second rule for the local table"
+        );
+    }
+    // The first that matches goes.
+    Ok(requests.rule().del(local).execute().await?)
+}
+
 impl Rule {
     fn message(self) -> RuleMessage {
         let mut message = RuleMessage::default();
         message.header.action = RuleAction::ToTable;
         // systemd-networkd removes foreign rules, but for the kernel's.
         message.attributes = vec![
-            RuleAttribute::Priority(PRIORITY),
+            RuleAttribute::Priority(if matches!(self, Self::OwnPorts(..)) {
+                0
+            } else {
+                PRIORITY
+            }),
             RuleAttribute::Protocol(RouteProtocol::Kernel),
         ];
         match self {
@@ -79,6 +152,15 @@ impl Rule {
                 message
                     .attributes
                     .push(RuleAttribute::Table(CLUSTER_IP_TABLE));
+            }
+            Self::OwnPorts(family, protocol, start, end) => {
+                message.header.family = address_family(family);
+                message.attributes.extend([
+                    RuleAttribute::Table(OWN_ADDRESS_TABLE),
+                    RuleAttribute::Iifname("lo".into()),
+                    RuleAttribute::IpProtocol(protocol.into()),
+                    RuleAttribute::DestinationPortRange(RulePortRange { start, end }),
+                ]);
             }
             Self::Port(address, protocol, port) => {
                 message.header.family = address_family(IpFamily::of(address));
@@ -101,19 +183,20 @@ impl Rule {
 
     /// `None` for someone else's.
     fn read(message: &RuleMessage, family: IpFamily) -> Option<Self> {
-        let (mut table, mut address, mut protocol, mut port) = (0, None, None, None);
+        let (mut table, mut address, mut protocol, mut ports) = (0, None, None, None);
         for attribute in &message.attributes {
             match *attribute {
                 RuleAttribute::Table(id) => table = id,
                 RuleAttribute::Destination(destination) => address = Some(destination),
                 RuleAttribute::IpProtocol(number) => protocol = Some(number.into()),
-                RuleAttribute::DestinationPortRange(range) => port = Some(range.start),
+                RuleAttribute::DestinationPortRange(range) => ports = Some(range),
                 _ => {}
             }
         }
         match table {
             CLUSTER_IP_TABLE => Some(Self::ClusterIps(family)),
-            PORT_TABLE => Some(Self::Port(address?, protocol?, port?)),
+            PORT_TABLE => Some(Self::Port(address?, protocol?, ports?.start)),
+            OWN_ADDRESS_TABLE => Some(Self::OwnPorts(family, protocol?, ports?.start, ports?.end)),
             _ => None,
         }
     }

@@ -150,9 +150,6 @@ impl Frontends {
 }
 
 fn destination(address: FrontendAddress, entry: Option<Frontend>) -> Option<Destination> {
-    matches!(
-        entry?.kind,
-        FrontendKind::ExternalIp | FrontendKind::LoadBalancer
-    )
-    .then_some(Destination::External(address.address, address.protocol))
+    (entry?.kind != FrontendKind::ClusterIp)
+        .then_some(Destination::External(address.address, address.protocol))
 }

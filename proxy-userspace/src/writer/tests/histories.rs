@@ -75,12 +75,7 @@ fn assert_destinations_match_the_maps(agent: &Agent) {
         .filter(|&(_, &owner)| owner == ClusterIpOwner::Shunt)
         .map(|(&address, _)| Destination::ClusterIp(address));
     let external = (view.frontends.iter())
-        .filter(|(_, served)| {
-            matches!(
-                served.kind,
-                FrontendKind::ExternalIp | FrontendKind::LoadBalancer
-            )
-        })
+        .filter(|(_, served)| served.kind != FrontendKind::ClusterIp)
         .map(|(frontend, _)| Destination::External(frontend.address, frontend.protocol));
     assert_eq!(agent.destinations, cluster_ips.chain(external).collect());
 }
