@@ -45,6 +45,10 @@ impl Policies {
         &self.destinations
     }
 
+    pub fn any(&self) -> bool {
+        !self.destinations.is_empty()
+    }
+
     pub async fn changed(&mut self) {
         let Some(events) = &self.events else {
             return std::future::pending().await;

@@ -130,7 +130,7 @@ impl Node {
         self.netlink.catch_up().await?;
         self.ipsec.catch_up().await?;
         // Without it, the node's own sockets still reach Services by the default route.
-        if let Err(error) = own_device::ensure(&mut self.netlink).await {
+        if let Err(error) = own_device::ensure(&mut self.netlink, self.ipsec.any()).await {
             warn!("setting up {}: {error:#}", own_device::NAME);
         }
 
@@ -154,7 +154,8 @@ impl Node {
             self.maps.set_devices(&self.layout.devices)?;
         }
         // Only now: a route must not lead to our device before its programs do.
-        let surroundings = Surroundings::of(self.netlink.topology(), &self.layout);
+        let surroundings =
+            Surroundings::of(self.netlink.topology(), &self.layout, self.ipsec.any());
         publish(&self.surroundings, surroundings);
         Ok(())
     }
@@ -206,7 +207,7 @@ impl Node {
             config: &self.config,
             object,
             own_device: self.layout.own_device,
-            ipsec: !self.ipsec.destinations().is_empty(),
+            ipsec: self.ipsec.any(),
         };
         facts.write(&mut self.maps.settings_v4)?;
         facts.write(&mut self.maps.settings_v6)?;

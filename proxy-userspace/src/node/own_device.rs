@@ -23,7 +23,7 @@ pub const PEER: &str = "shunt1";
 pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(169, 254, 83, 72));
 
 /// Makes the pair if need be, and mends what differs.
-pub async fn ensure(netlink: &mut Netlink) -> anyhow::Result<()> {
+pub async fn ensure(netlink: &mut Netlink, has_ipsec: bool) -> anyhow::Result<()> {
     let requests = netlink.requests().clone();
     if netlink.topology().index_of(NAME).is_none() {
         requests
@@ -34,7 +34,7 @@ pub async fn ensure(netlink: &mut Netlink) -> anyhow::Result<()> {
         netlink.reread().await?;
     }
     let topology = netlink.topology();
-    let mtu = smallest_mtu(topology);
+    let mtu = smallest_mtu(topology, has_ipsec);
     let mut is_changed = false;
     for (&index, device) in topology
         .devices
@@ -88,7 +88,9 @@ pub async fn remove(netlink: &Netlink) -> anyhow::Result<()> {
 }
 
 /// The stack cuts packets to fit before the backend is chosen, so they must fit every way there.
-fn smallest_mtu(topology: &Topology) -> u32 {
+fn smallest_mtu(topology: &Topology, has_ipsec: bool) -> u32 {
+    /// ESP in UDP in IPv6, with the longest initialization vector, padding and check value.
+    const IPSEC_OVERHEAD: u32 = 128;
     /// Below it, the device would lose IPv6.
     const LEAST: u32 = 1280;
     let carriers = topology.devices.values().filter(|device| {
@@ -98,5 +100,6 @@ fn smallest_mtu(topology: &Topology) -> u32 {
         .map(|device| device.mtu)
         .min()
         .unwrap_or(LEAST)
+        .saturating_sub(if has_ipsec { IPSEC_OVERHEAD } else { 0 })
         .clamp(LEAST, u16::MAX.into())
 }

@@ -46,6 +46,7 @@ pub struct Surroundings {
     /// `shunt0`, and how often it has lost its routes by going down.
     device: Option<(u32, u32)>,
     mtu: u32,
+    has_ipsec: bool,
     /// For each family that the node has an address in.
     sources: HashMap<IpFamily, IpAddr>,
     has_default_route: BTreeSet<IpFamily>,
@@ -54,8 +55,9 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
-    pub fn of(topology: &Topology, layout: &Layout) -> Self {
+    pub fn of(topology: &Topology, layout: &Layout, has_ipsec: bool) -> Self {
         Self {
+            has_ipsec,
             device: layout
                 .own_device
                 .map(|index| (index, topology.devices[&index].carrier_losses)),
@@ -301,8 +303,9 @@ impl Routes {
             let (address, family, port) =
                 (frontend.ip(), IpFamily::of(frontend.ip()), frontend.port());
             let is_own = address.is_unspecified() || self.surroundings.addresses.contains(&address);
-            // TCP learns from the backend how big its segments may be.
-            if !self.sources.contains_key(&family) || (is_own && protocol == Protocol::Tcp) {
+            // TCP learns from the backend how big its segments may be, but not what IPsec adds.
+            let fits = protocol == Protocol::Tcp && !self.surroundings.has_ipsec;
+            if !self.sources.contains_key(&family) || (is_own && fits) {
                 continue;
             }
             if address.is_unspecified() {
