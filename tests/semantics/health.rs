@@ -86,9 +86,7 @@ fn replies_are_those_of_kube_proxy() -> Result<()> {
         for service in &services {
             for address in [first, second, secondary_address()] {
                 let port = service.balancer.health_check_port;
-                // Go's wildcard socket makes kube-proxy answer in the other family too.
-                let families = service.families.iter();
-                ports.extend(families.map(|&family| SocketAddr::new(address[family], port)));
+                ports.extend(Family::ALL.map(|family| SocketAddr::new(address[family], port)));
             }
         }
 

@@ -61,9 +61,11 @@ pub(super) fn choose<A: Family>(
         }
         Origin::Ingress | Origin::Xdp => {}
     }
-    if masquerade {
-        (flow.masqueraded, scratch.claim.wants_random_port) = (true, true);
+    // The node chose its source address for the way to the frontend, not to the backend.
+    if masquerade || (scratch.client == Client::Node && leaves_node) {
+        flow.masqueraded = true;
         flow.source.address = A::masquerade_source(device);
+        scratch.claim.wants_random_port = masquerade || flow.source.address != flow.client.address;
         if flow.source.address == A::UNSPECIFIED {
             return Err(Refusal::NoSourceAddress);
         }
@@ -117,10 +119,7 @@ fn arrival(frame: impl Frame) -> u32 {
 /// Whether the backend's reply would miss this node, or its own socket, if it saw the client.
 #[inline(always)]
 fn needs_masquerade<A: Family>(scratch: &Scratch<A>) -> bool {
-    scratch.treatment.masquerade
-        || scratch.flow.client.address == scratch.flow.backend.address
-        // The node chose its source address for the way to the frontend, not to the backend.
-        || (scratch.client == Client::Node && !scratch.backend_is_local)
+    scratch.treatment.masquerade || scratch.flow.client.address == scratch.flow.backend.address
 }
 
 /// A datagram too big for the exit needs the stack to fragment it. The CNI might masquerade it

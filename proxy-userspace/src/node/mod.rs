@@ -15,7 +15,7 @@ mod xdp_features;
 
 use std::{
     collections::{BTreeSet, HashMap},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::IpAddr,
     path::Path,
     sync::{Arc, Mutex},
     time::Duration,
@@ -35,7 +35,10 @@ pub use self::{
     channels::{Destination, DestinationChange, NodeHandle, NodeInbox, NodeObject, channels},
     config::{NodeConfig, NodePortAddresses, PodDetection},
 };
-use crate::dataplane::{NodeMaps, Pins, Programs};
+use crate::{
+    dataplane::{NodeMaps, Pins, Programs},
+    plan::IpFamily,
+};
 
 /// Not every change has an event: IPv4 routes go silently with their device.
 const REREAD_EVERY: Duration = Duration::from_secs(30);
@@ -185,14 +188,17 @@ impl Node {
             })
             .collect();
         self.maps.set_addresses(&addresses)?;
-        let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
-            .into_iter()
-            .filter(|&any| filter.covers_all(any));
-        let single = addresses
+        let listener = |&address: &IpAddr| {
+            if filter.covers_all(address) {
+                IpFamily::of(address).unspecified()
+            } else {
+                address
+            }
+        };
+        let listening = addresses
             .iter()
-            .filter(|(address, value)| value.node_ports && !filter.covers_all(**address));
-        let listening: BTreeSet<_> = wildcards
-            .chain(single.map(|(&address, _)| address))
+            .filter(|(_, value)| value.node_ports)
+            .map(|(address, _)| listener(address))
             .collect();
         publish(&self.listening, listening);
 

@@ -11,7 +11,7 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     mem,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
@@ -173,7 +173,7 @@ impl Routes {
                 let default = route(
                     PORT_TABLE,
                     device,
-                    IpNet::new(unspecified(family), 0)?,
+                    IpNet::new(family.unspecified(), 0)?,
                     Some(source),
                 )?;
                 match requests.route().add(default).replace().execute().await {
@@ -328,13 +328,6 @@ impl Routes {
                 }),
         );
         rules
-    }
-}
-
-fn unspecified(family: IpFamily) -> IpAddr {
-    match family {
-        IpFamily::V4 => Ipv4Addr::UNSPECIFIED.into(),
-        IpFamily::V6 => Ipv6Addr::UNSPECIFIED.into(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
 };
 
 use ipnet::IpNet;
@@ -89,10 +89,7 @@ pub struct FrontendAddress {
 
 impl FrontendAddress {
     pub(super) fn of(frontend: plan::Frontend, port: &PortKey) -> (Self, FrontendKind) {
-        let any: IpAddr = match port.family {
-            IpFamily::V4 => Ipv4Addr::UNSPECIFIED.into(),
-            IpFamily::V6 => Ipv6Addr::UNSPECIFIED.into(),
-        };
+        let any = port.family.unspecified();
         let (address, kind) = match frontend {
             plan::Frontend::ClusterIp(address) => (address, FrontendKind::ClusterIp),
             plan::Frontend::NodePort(number) => ((any, number).into(), FrontendKind::NodePort),

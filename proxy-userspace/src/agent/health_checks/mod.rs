@@ -132,12 +132,22 @@ impl HealthChecks {
 }
 
 impl Checked {
-    /// The port on those of `addresses` whose family the Service has.
+    /// The port on those of `addresses` whose family the Service has. kube-proxy's wildcard socket
+    /// answers in the other family too, and a load balancer may rely on that.
     fn sockets(&self, addresses: &BTreeSet<IpAddr>) -> BTreeSet<SocketAddr> {
         let check = self.check.borrow();
-        (check.local_endpoints.keys())
-            .flat_map(|&family| IpFamily::among(family, addresses))
-            .map(|address| SocketAddr::new(address, check.port))
+        let has_wildcard = check
+            .local_endpoints
+            .keys()
+            .any(|family| addresses.contains(&family.unspecified()));
+        let is_wanted = |address: &&IpAddr| {
+            check.local_endpoints.contains_key(&IpFamily::of(**address))
+                || (has_wildcard && address.is_unspecified())
+        };
+        addresses
+            .iter()
+            .filter(is_wanted)
+            .map(|&address| SocketAddr::new(address, check.port))
             .collect()
     }
 }

@@ -73,13 +73,15 @@ impl Server {
 
 impl Subject {
     fn answer(&self, family: IpFamily) -> Response {
-        let count = self
-            .check
-            .borrow()
-            .local_endpoints
-            .get(&family)
-            .copied()
-            .unwrap_or(0);
+        let count = {
+            let counts = &self.check.borrow().local_endpoints;
+            // A single-stack Service gives its one count in both families.
+            counts
+                .get(&family)
+                .or(counts.values().next())
+                .copied()
+                .unwrap_or(0)
+        };
         let is_healthy = self.health.borrow().is_good(Instant::now());
         let status = if is_healthy && count > 0 {
             StatusCode::OK

@@ -172,11 +172,11 @@ fn an_unhealthy_proxy_fails_the_check_whatever_the_count() {
 }
 
 #[test]
-fn a_service_is_checked_only_in_its_own_family() {
+fn a_single_stack_service_is_checked_on_both_wildcards() {
     on_a_node(&["0.0.0.0", "::"], |node| {
         node.send([update("web", PORT, &[(IpFamily::V6, 1)])]);
         answer_with(1, "::1", PORT);
-        assert!(is_closed("127.0.0.1", PORT));
+        answer_with(1, "127.0.0.1", PORT);
     });
 }
 
