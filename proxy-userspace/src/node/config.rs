@@ -5,6 +5,7 @@ use std::{net::IpAddr, ops::RangeInclusive};
 use ipnet::IpNet;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]
 pub struct NodeConfig {
     pub accelerate: bool,
     pub pods: PodDetection,
@@ -49,14 +50,6 @@ pub enum NodePortAddresses {
 impl Default for NodePortAddresses {
     fn default() -> Self {
         Self::Within(Vec::new())
-    }
-}
-
-impl NodeConfig {
-    /// Whether flows would be misjudged before the Node object is known.
-    pub fn needs_node_object(&self) -> bool {
-        self.pods == PodDetection::NodeCidr
-            || self.node_port_addresses == NodePortAddresses::Primary
     }
 }
 
