@@ -12,7 +12,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use shunt_lab::paths;
 use xshell::{Shell, cmd};
 
@@ -31,7 +31,7 @@ pub enum Need {
     KubeProxy,
     /// To build the networks of real CNIs.
     Cni,
-    /// To build flannel's among them. Only checked: loading the module changes the whole machine.
+    /// To build flannel's among them.
     BridgeNetfilter,
     /// To try Services by hand.
     Curl,
@@ -74,13 +74,20 @@ pub fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
                 apt.provide(&[("nft", "nftables"), ("iptables", "iptables")])?;
                 apt.provide_cni_plugins()?;
             }
-            Need::BridgeNetfilter => ensure!(
-                Path::new("/proc/sys/net/bridge").exists(),
-                "flannel's network needs the br_netfilter module. Run `sudo modprobe br_netfilter`, \
-                 then try again. Until the module is removed, this machine's firewall also sees \
-                 the traffic on its own bridges"
-            ),
+            Need::BridgeNetfilter => provide_bridge_netfilter(sh, &apt)?,
         }
+    }
+    Ok(())
+}
+
+/// The module starts out filtering every bridge. The machine's own were not filtered before, so
+/// they are left that way; each lab host has its own switches.
+fn provide_bridge_netfilter(sh: &Shell, apt: &Apt) -> Result<()> {
+    const LOAD: &str = "modprobe br_netfilter && for tables in iptables ip6tables arptables; \
+                        do echo 0 > /proc/sys/net/bridge/bridge-nf-call-$tables; done";
+    if !Path::new("/proc/sys/net/bridge").exists() {
+        apt.provide(&[("modprobe", "kmod")])?;
+        crate::root::command(sh, &["sh", "-c", LOAD])?.run()?;
     }
     Ok(())
 }
