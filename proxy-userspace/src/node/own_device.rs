@@ -81,7 +81,11 @@ pub async fn ensure(netlink: &mut Netlink, has_ipsec: bool) -> anyhow::Result<()
 }
 
 pub async fn remove(netlink: &Netlink) -> anyhow::Result<()> {
-    if let Some(index) = netlink.topology().index_of(NAME) {
+    let topology = netlink.topology();
+    if let Some(index) = topology
+        .index_of(NAME)
+        .filter(|index| topology.devices[index].kind == Kind::Own)
+    {
         netlink.requests().link().del(index).execute().await?;
     }
     Ok(())
