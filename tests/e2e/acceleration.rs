@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use shunt_lab::cases::{Client, Clients, Dial, check_all, expect_backend, pod_server};
-use shunt_lab::{Agent, Exposure, Lab, Network, Proxy, Server, Service, Source};
+use shunt_lab::{Agent, Exposure, Lab, Network, Protocol, Proxy, Server, Service, Source};
 
 const EXCHANGES: u64 = 50;
 
@@ -55,9 +55,17 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
         // One flow at a time, since they share the counters.
         let mut outcomes = Vec::new();
         for ((way, server, fast_path), service) in routes.iter().zip(&services) {
-            let accelerated = proxy == Proxy::Accelerated;
-            let path = if accelerated { fast_path } else { "stack" };
             for dial in Dial::all() {
+                // The stack may have to fragment datagrams for the narrower tunnel, so the first one crosses
+                // it. flannel masquerades it there, and only conntrack can then restore the replies.
+                let is_flannels = network == Network::Overlay
+                    && (dial.client, dial.protocol) == (Client::Outside, Protocol::Udp)
+                    && server.name == remote_pod.name;
+                let path = if proxy == Proxy::Accelerated && !is_flannels {
+                    fast_path
+                } else {
+                    "stack"
+                };
                 if (dial.client, dial.exposure) == *way {
                     let outcome = expect_path(&clients, &agents[0], dial, service, server, path);
                     outcomes
