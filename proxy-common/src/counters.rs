@@ -87,6 +87,10 @@ counters! {
         IcmpRedirect: icmp_redirect,
         /// Dropped: the kernel could not change the packet, for lack of memory.
         RewriteFailed: rewrite_failed,
+        /// Dropped: the node's firewall, or another tc program, has stopped the packet's probe.
+        Firewall: firewall,
+        /// Dropped: a firewall rule that cannot match under shunt would have blocked or rerouted it.
+        EnforcedRule: enforced_rule,
     }
 }
 

@@ -13,8 +13,8 @@ use aya_ebpf::{
 use proxy_common::{
     Address, Affinity, AffinityKey, AgentRecord, Backend, BackendKey, Bystander, Candidate,
     ClusterIpOwner, Connections, Device, EndpointKey, EndpointState, Flow, FlowKey, Frontend,
-    FrontendKey, Ipv4, Ipv6, NodeAddress, RangeKey, RangeSet, ScheduleKey, SchedulePage, Service,
-    ServiceId, ServiceName, Settings, Tracer, Turns, limits,
+    FrontendKey, Ipv4, Ipv6, Lease, NodeAddress, RangeKey, RangeSet, ScheduleKey, SchedulePage,
+    Service, ServiceId, ServiceName, Settings, Tracer, Turns, blocks::Decision, limits,
 };
 
 pub use super::table::{Insert, Table, current, successor};
@@ -73,6 +73,8 @@ static held_count: Array<u64, 4> = Array::new();
 #[btf_map]
 static last_service: Array<ServiceId, 1> = Array::new();
 #[btf_map]
+pub static lease: Array<Lease, 1> = Array::new();
+#[btf_map]
 static agent: Array<AgentRecord, 1> = Array::new();
 
 /// Declares each map once per family, and a trait through which generic code finds its own.
@@ -112,6 +114,7 @@ family_maps! {
     affinity, to_affinity_v4, to_affinity_v6: Slots<Sparse<AffinityKey<A>, Affinity<A>, { limits::PLACEHOLDER }>>;
     new_affinity, to_new_affinity_v4, to_new_affinity_v6: Slots<LruHashMap<AffinityKey<A>, Affinity<A>, { limits::PLACEHOLDER }>>;
     connections, to_connections_v4, to_connections_v6: Slots<Sparse<EndpointKey<A>, Connections, { limits::PLACEHOLDER }>>;
+    blocks, to_blocks_v4, to_blocks_v6: Slots<Sparse<u32, Decision, { limits::PLACEHOLDER }>>;
     tracer, tracer_v4, tracer_v6: Array<Tracer<A>, 1>;
     held, held_v4, held_v6: Array<Held<A>, { 2 * limits::HELD_FRAGMENTS }>;
     scratch, scratch_v4, scratch_v6: PerCpuArray<Scratch<A>, 1>;

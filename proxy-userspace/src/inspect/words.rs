@@ -33,6 +33,10 @@ pub fn meaning(reason: Refusal) -> &'static str {
             "the node's ICMP redirect would have named a backend; this is harmless"
         }
         Refusal::RewriteFailed => "the kernel had no memory to change the packet",
+        Refusal::Firewall => "the node's firewall or another tc program has stopped it",
+        Refusal::EnforcedRule => {
+            "under kube-proxy a firewall rule would block or reroute it; `shunt doctor` names the rule"
+        }
     }
 }
 

@@ -1,0 +1,72 @@
+//! The new flows that kube-proxy's node would block or send another way, by a rule that cannot match
+//! under shunt.
+//!
+//! The agent works that set out from the rules, and writes it as a binary decision diagram over the
+//! bits of [`Facts`]. So it covers Services and clients that do not exist yet.
+
+use crate::{FrontendKind, Protocol};
+
+/// Where shunt translates a flow, which decides what the node's rules see of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Stage {
+    /// At ingress. Every hook sees the backend, and a probe has shown prerouting the frontend.
+    Ingress,
+    /// At the node's own socket. Every hook sees the backend.
+    Socket,
+    /// At egress, for one of the node's own packets. Every hook has seen the frontend.
+    OwnEgress,
+    /// At egress, for a forwarded packet. Every hook has seen the frontend.
+    ForwardedEgress,
+}
+
+/// All that is known of a new flow once it has its backend. Numbers and addresses are big-endian,
+/// so that a range is a common prefix. An IPv4 address has the first four bytes, and zeros after.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(8))]
+pub struct Facts {
+    pub stage: Stage,
+    pub protocol: Protocol,
+    pub frontend_kind: FrontendKind,
+    /// Whether kube-proxy would mark it for its masquerade.
+    pub masquerades: bool,
+    /// Whether the node holds that address, as for the next.
+    pub is_frontend_local: bool,
+    pub is_backend_local: bool,
+    pub padding: [u8; 2],
+    /// The index of the device that it came in by, as routes name it. Zero for the node's own.
+    pub in_device: [u8; 4],
+    /// That of the device that leads to the backend. Zero if there is none, and at a socket.
+    pub out_device: [u8; 4],
+    /// The owner of the node's own socket. Zero for a forwarded flow.
+    pub uid: [u8; 4],
+    pub frontend_port: [u8; 2],
+    pub backend_port: [u8; 2],
+    pub frontend: [u8; 16],
+    pub backend: [u8; 16],
+    /// At a socket that is not bound to an address, this is the node's default source.
+    pub client: [u8; 16],
+}
+
+impl Facts {
+    pub const BITS: usize = 8 * size_of::<Self>();
+}
+
+/// One node of the diagram, stored under its number. Bits rise along every path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct Decision {
+    /// Of [`Facts`], counted from the highest bit of its first byte.
+    pub bit: u32,
+    /// The next node if that bit is clear, and if it is set.
+    pub next: [u32; 2],
+}
+
+impl Decision {
+    /// The first node. A map without it blocks nothing.
+    pub const ROOT: u32 = 0;
+    /// These two end the walk, and have no entry.
+    pub const PASS: u32 = u32::MAX - 1;
+    pub const BLOCK: u32 = u32::MAX;
+}

@@ -1,0 +1,24 @@
+//! What the agent vouches for about the node's firewall, and for how long.
+//!
+//! The programs skip a check only while the agent keeps renewing its word. All zeros, as in a new
+//! map, vouch for nothing.
+
+/// Times are seconds on the monotonic clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct Lease {
+    /// Until this second, no rule ahead of destination NAT tells a frontend from its backend, so a
+    /// first packet needs no probe.
+    pub skip_probes_until: u32,
+    /// Until this second, no rule drops, marks or diverts a forwarded packet, so XDP may open flows.
+    pub skip_stack_until: u32,
+    /// Flows that began before this second may not skip the stack, because the marks that steer
+    /// routing have changed since.
+    pub steering_changed_at: u32,
+    /// From this second on, new flows are left to kube-proxy if one of its ports has a listener.
+    /// Zero on a node where kube-proxy has no rules.
+    pub yield_from: u32,
+    /// kube-proxy's health and metrics ports, as configured and by default. Zero for none.
+    pub kube_proxy_ports: [u16; 4],
+}
