@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use nix::unistd::gettid;
 use shunt_lab::{Host, Lab, Network, Source, eventually};
 
 /// Tells a copy of the test process to hold a lab until it is killed.
@@ -28,6 +29,29 @@ fn every_link_of_a_lab_ends_inside_it() -> Result<()> {
             let inside = |veth: &str| veth.contains("link-netns ");
             ensure!(!veths.is_empty() && veths.lines().all(inside), "{veths}");
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_node_sees_a_cgroup_of_the_lab_that_holds_its_threads_and_processes() -> Result<()> {
+    Lab::run(Network::Routed, Source::Manifests, |lab| {
+        let node = &lab.nodes[0].host;
+        // The machine's root has no type.
+        ensure!(node.run("cat /sys/fs/cgroup/cgroup.type")? == "domain\n");
+        let members = "find /sys/fs/cgroup -name cgroup.threads -exec cat {} +";
+        let mut shell = Host::command("sh");
+        shell.args(["-c", &format!("{members} | grep -x $$")]);
+        ensure!(node.output(&mut shell, "")?.status.success());
+        node.enter(|| {
+            // This child is in the machine's PID namespace, where the thread has a number.
+            let listing = Command::new("sh").args(["-c", members]).output()?.stdout;
+            let thread = gettid().to_string();
+            ensure!(String::from_utf8(listing)?.lines().any(|it| it == thread));
+            Ok(())
+        })?;
+        node.unmount_cgroups()?;
+        ensure!(node.run("ls /sys/fs/cgroup")?.is_empty());
         Ok(())
     })
 }
@@ -60,10 +84,21 @@ fn a_killed_test_leaves_nothing() -> Result<()> {
     let mut lines = BufReader::new(copy.stdout.as_mut().context("no pipe")?).lines();
     let first = lines.find_map(|line| line.ok()?.strip_prefix(REPORT)?.parse().ok());
     let witness = Witness::of(first.context("the copy built no lab")?)?;
+    let mut find = Command::new("find");
+    find.args([
+        "/sys/fs/cgroup",
+        "-name",
+        &format!("shunt-lab-{}", copy.id()),
+    ]);
+    ensure!(!find.output()?.stdout.is_empty(), "it made no cgroup");
 
     copy.kill()?;
     copy.wait()?;
     witness.expect_nothing_left()?;
+    eventually("its cgroups are gone", || {
+        ensure!(find.output()?.stdout.is_empty(), "they are still there");
+        Ok(())
+    })?;
     let files = fs::read_dir(temporary.path())?.count();
     ensure!(files == 0, "{files} files are left");
     Ok(())

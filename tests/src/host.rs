@@ -10,12 +10,15 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use nix::mount::{MntFlags, umount2};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::sandbox::{self, Namespaces, Sandbox};
-use crate::{Dual, Family};
+use crate::{Dual, Family, cgroup};
 
-/// A network namespace with its own `/sys` and bpffs. Clones refer to the same host.
+/// A network namespace with its own `/sys` and bpffs, and the lab's cgroup.
+///
+/// Clones refer to the same host.
 #[derive(Clone)]
 pub struct Host {
     pub name: String,
@@ -35,6 +38,7 @@ impl Host {
             setns(net, CloneFlags::CLONE_NEWNET)?;
             unshare(CloneFlags::CLONE_NEWNS)?;
             sandbox::mount_new("sysfs", "/sys")?;
+            sandbox::bind(sandbox::CGROUP_ROOT, cgroup::MOUNTS)?;
             sandbox::mount_new("bpf", "/sys/fs/bpf")
         })?;
         let host = Self {
@@ -80,6 +84,11 @@ impl Host {
             namespaces: Arc::new(namespaces),
             ..self.clone()
         })
+    }
+
+    /// Leaves the host with no cgroups in sight, so that a proxy cannot attach to its sockets.
+    pub fn unmount_cgroups(&self) -> Result<()> {
+        self.enter(|| Ok(umount2(cgroup::MOUNTS, MntFlags::MNT_DETACH)?))
     }
 
     /// Runs `work` on a thread inside the host. Sockets made there stay the host's.

@@ -12,6 +12,7 @@ pub mod address;
 mod agent;
 pub mod bpf;
 pub mod cases;
+mod cgroup;
 mod client;
 pub mod commands;
 mod control_plane;
@@ -34,6 +35,7 @@ mod wait;
 
 pub use address::{Dual, Family};
 pub use agent::{Agent, Metrics, Proxy};
+pub use cgroup::IN_VM;
 pub use client::{Answer, Flow, PATIENCE, ask, is_refusal};
 pub use control_plane::{ControlPlane, PlainApi};
 pub use footprint::{Footprint, traces};

@@ -7,7 +7,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::{panic, thread};
 
@@ -18,11 +18,13 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::Mode;
 use nix::unistd::Uid;
 
-use crate::paths;
+use crate::{cgroup, paths};
 
 /// The lab's own folder, as its hosts see it.
 pub const HOME: &str = "/run/lab";
 pub const LOGS: &str = "/run/lab/logs";
+/// The cgroup that the hosts take for the root of version 2.
+pub const CGROUP_ROOT: &str = "/run/cgroup";
 
 /// A view of the network and the file system.
 pub struct Namespaces {
@@ -75,7 +77,8 @@ impl Sandbox {
             Uid::effective().is_root(),
             "the lab needs root; `cargo xtask` gets it through sudo"
         );
-        Self::with(seal)
+        let cgroup_root = cgroup::next_root()?;
+        Self::with(|| seal(&cgroup_root))
     }
 
     /// A sandbox of the namespaces that `unshare` makes, among which must be one of PIDs.
@@ -142,13 +145,22 @@ pub fn mount_new(file_system: &str, at: &str) -> Result<()> {
         .with_context(|| format!("mounting {file_system} at {at}"))
 }
 
-fn seal() -> Result<()> {
+pub fn bind(original: impl AsRef<Path>, at: impl AsRef<Path>) -> Result<()> {
+    let (original, at) = (original.as_ref(), at.as_ref());
+    let flags = MsFlags::MS_BIND | MsFlags::MS_REC;
+    mount(Some(original), at, None::<&str>, flags, None::<&str>)
+        .with_context(|| format!("binding {} to {}", original.display(), at.display()))
+}
+
+fn seal(cgroup_root: &Path) -> Result<()> {
     let propagate = |at: &str, how| mount(None::<&str>, at, None::<&str>, how, None::<&str>);
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWPID)?;
     propagate("/", MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
     mount_new("tmpfs", "/run")?;
     // Shared inside the lab only, so that each host sees the /run/netns entries of later ones.
     propagate("/run", MsFlags::MS_SHARED)?;
+    fs::create_dir(CGROUP_ROOT)?;
+    bind(cgroup_root, CGROUP_ROOT)?;
     Ok(fs::create_dir_all(LOGS)?)
 }
 

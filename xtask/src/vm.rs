@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use shunt_lab::{SLOWDOWN, paths};
+use shunt_lab::{IN_VM, SLOWDOWN, paths};
 use xshell::{Shell, cmd};
 
 use crate::setup::Machine;
@@ -123,7 +123,7 @@ fn initramfs(sh: &Shell, machine: &Machine, scratch: &Path, command: &[String]) 
     sh.write_file(
         tree.join("tests"),
         format!(
-            "export PATH=/dev/.vm:{path} TMPDIR=/run {SLOWDOWN}=10
+            "export PATH=/dev/.vm:{path} TMPDIR=/run {SLOWDOWN}=10 {IN_VM}=1
             echo /dev/.vm/modprobe > /proc/sys/kernel/modprobe
             /dev/.vm/modprobe br_netfilter
             cd {folder} && {words} 2>&1 | cat
@@ -138,7 +138,7 @@ fn initramfs(sh: &Shell, machine: &Machine, scratch: &Path, command: &[String]) 
             for module in {}; do /busybox insmod /$module; done
             /busybox mkdir /host
             /busybox mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 host /host
-            for pair in proc:proc sysfs:sys devtmpfs:dev tmpfs:run; do
+            for pair in proc:proc sysfs:sys cgroup2:sys/fs/cgroup devtmpfs:dev tmpfs:run; do
                 /busybox mount -t ${{pair%:*}} none /host/${{pair#*:}}
             done
             /busybox mkdir /host/dev/.vm

@@ -1,30 +1,14 @@
 //! A node's own subtree in each cgroup hierarchy.
-//!
-//! Cgroups are the one thing of a lab that the kernel does not remove with its namespaces. So a
-//! janitor outside them waits on a pipe from here, and removes them however this process ends.
 
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
 use std::{fs, process};
 
 use anyhow::{Context, Result};
 
-use crate::Host;
+use crate::cgroup::{Janitor, MOUNTS};
 
-pub const MOUNTS: &str = "/sys/fs/cgroup";
 /// Where the node's daemons go. In version 2, a cgroup with children has no process itself.
 pub const DAEMONS: &str = "daemons";
-
-/// The processes may still be dying when the pipe closes.
-const JANITOR: &str = r#"
-read -r _
-for subtree; do
-    for _ in $(seq 600); do
-        [ -d "$subtree" ] || break
-        find "$subtree" -depth -type d -delete 2>/dev/null || sleep 0.1
-    done
-done"#;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Subtree {
@@ -35,7 +19,7 @@ pub struct Subtree {
 
 pub struct Cgroups {
     pub subtrees: Vec<Subtree>,
-    janitor: Child,
+    _janitor: Janitor,
 }
 
 impl Cgroups {
@@ -43,26 +27,15 @@ impl Cgroups {
         let name = format!("shunt-lab-{}-{node}", process::id());
         let memberships = fs::read_to_string("/proc/self/cgroup")?;
         let subtrees = plan(&memberships, &name, Path::is_dir);
-        let janitor = Host::command("sh")
-            .args(["-c", JANITOR, "janitor"])
-            .args(subtrees.iter().map(|subtree| &subtree.path))
-            .stdin(Stdio::piped())
-            // Ctrl-C must not reach it.
-            .process_group(0)
-            .spawn()?;
-        let cgroups = Self { subtrees, janitor };
+        let cgroups = Self {
+            _janitor: Janitor::start(subtrees.iter().map(|subtree| &subtree.path))?,
+            subtrees,
+        };
         for Subtree { path, .. } in &cgroups.subtrees {
             create(path)?;
             create(&path.join(DAEMONS))?;
         }
         Ok(cgroups)
-    }
-}
-
-impl Drop for Cgroups {
-    fn drop(&mut self) {
-        // `wait` closes the pipe first.
-        let _ = self.janitor.wait();
     }
 }
 

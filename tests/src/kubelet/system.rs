@@ -15,7 +15,8 @@ use nix::unistd::chdir;
 
 use super::cgroups::{self, Cgroups};
 use crate::Host;
-use crate::sandbox::{HOME, Sandbox, mount_new};
+use crate::cgroup::MOUNTS;
+use crate::sandbox::{HOME, Sandbox, bind, mount_new};
 
 /// The kubelet insists on these, which are the whole machine's. It gets plain files instead.
 const KUBELET_SYSCTLS: [(&str, &str); 6] = [
@@ -68,7 +69,7 @@ impl System {
     pub fn daemon(&self, program: &str) -> Command {
         let join = |child: &str| {
             let subtrees = self.cgroups.subtrees.iter();
-            let paths = subtrees.map(|it| format!("{}/{}/{child} ", cgroups::MOUNTS, it.hierarchy));
+            let paths = subtrees.map(|it| format!("{}/{}/{child} ", MOUNTS, it.hierarchy));
             [
                 "-c".into(),
                 JOIN.into(),
@@ -113,7 +114,7 @@ fn mount_sys(cgroups: &Cgroups) -> Result<()> {
     }
     umount2("/sys", MntFlags::MNT_DETACH)?;
     mount_new("sysfs", "/sys")?;
-    bind(STAGE, cgroups::MOUNTS)?;
+    bind(STAGE, MOUNTS)?;
     Ok(umount2(STAGE, MntFlags::MNT_DETACH)?)
 }
 
@@ -131,13 +132,6 @@ fn folder(path: impl Into<PathBuf>) -> Result<PathBuf> {
     let path = path.into();
     fs::create_dir_all(&path)?;
     Ok(path)
-}
-
-fn bind(original: impl AsRef<Path>, at: impl AsRef<Path>) -> Result<()> {
-    let (original, at) = (original.as_ref(), at.as_ref());
-    let flags = MsFlags::MS_BIND | MsFlags::MS_REC;
-    mount(Some(original), at, None::<&str>, flags, None::<&str>)
-        .with_context(|| format!("binding {} to {}", original.display(), at.display()))
 }
 
 fn change(at: &str, how: MsFlags) -> Result<()> {
