@@ -3,6 +3,8 @@
 //! Where a check also runs against kube-proxy, that run proves the expectation, not shunt.
 
 #[macro_use]
+extern crate shunt_lab;
+
 mod support;
 
 mod bandwidth;

@@ -97,6 +97,14 @@ impl Flow {
             .parse()
     }
 
+    /// Sends a request that the network may stop, and does not wait for its answer.
+    pub fn send(&self) {
+        match &self.transport {
+            Transport::Tcp(stream) => drop((&*stream).write_all(b"who\n")),
+            Transport::Udp(socket) => drop(socket.send_to(b"who\n", self.destination)),
+        }
+    }
+
     fn exchange(&self) -> Result<String> {
         match &self.transport {
             Transport::Tcp(stream) => {

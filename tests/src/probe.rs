@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::setfsuid;
 use socket2::{Domain, Socket, Type};
 
 use crate::{Answer, Host, PATIENCE, Protocol, client};
@@ -33,6 +34,17 @@ pub struct Probe<'a> {
     pub destination: SocketAddr,
 }
 
+/// What sets a probe apart from an ordinary one.
+#[derive(Clone, Default)]
+pub struct ProbeOptions {
+    /// The user who owns the socket.
+    pub user: u32,
+    /// The device that the socket is bound to.
+    pub device: Option<&'static str>,
+    /// What a UDP probe sends in place of the usual question.
+    pub datagram: Option<Vec<u8>>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outcome {
     Answered {
@@ -41,7 +53,7 @@ pub enum Outcome {
     },
     /// A reset, or "port unreachable".
     Refused,
-    /// "Host unreachable".
+    /// "Host unreachable", or no route.
     Unreachable,
     /// Nothing came back from the address that was dialled.
     Silence,
@@ -49,6 +61,11 @@ pub enum Outcome {
 
 /// Starts `probes` in their order, and returns what became of each.
 pub fn probe_all(probes: &[Probe]) -> Result<Vec<Outcome>> {
+    let ordinary = probes.iter().map(|&probe| (probe, ProbeOptions::default()));
+    probe_all_with(&ordinary.collect::<Vec<_>>())
+}
+
+pub fn probe_all_with(probes: &[(Probe, ProbeOptions)]) -> Result<Vec<Outcome>> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let mut flight = Flight {
@@ -56,14 +73,15 @@ pub fn probe_all(probes: &[Probe]) -> Result<Vec<Outcome>> {
         open: BTreeMap::new(),
         outcomes: Vec::new(),
     };
-    let by_client = probes.chunk_by(|a, b| a.client.name == b.client.name);
+    let by_client = probes.chunk_by(|(a, _), (b, _)| a.client.name == b.client.name);
     for burst in by_client.flat_map(|run| run.chunks(BURST)) {
         let (first, start) = (flight.outcomes.len(), Instant::now());
         let sockets = burst[0]
+            .0
             .client
             .enter(|| burst.iter().map(socket).collect())?;
-        for (probe, socket) in burst.iter().zip::<Vec<_>>(sockets) {
-            flight.start(probe, socket)?;
+        for ((probe, options), socket) in burst.iter().zip::<Vec<_>>(sockets) {
+            flight.start(probe, options, socket)?;
         }
         flight.run_while(|open| {
             let burst_is_open = open.range(first..).next().is_some();
@@ -74,13 +92,20 @@ pub fn probe_all(probes: &[Probe]) -> Result<Vec<Outcome>> {
     Ok(flight.outcomes)
 }
 
-fn socket(probe: &Probe) -> Result<Socket> {
+fn socket((probe, options): &(Probe, ProbeOptions)) -> Result<Socket> {
     let kind = match probe.protocol {
         Protocol::Tcp => Type::STREAM,
         Protocol::Udp => Type::DGRAM,
     };
     let domain = Domain::for_address(probe.destination);
-    let socket = Socket::new(domain, kind.nonblocking(), None)?;
+    // A socket belongs to the file system user of the thread that makes it.
+    let own_user = setfsuid(options.user.into());
+    let socket = Socket::new(domain, kind.nonblocking(), None);
+    setfsuid(own_user);
+    let socket = socket?;
+    if let Some(device) = options.device {
+        socket.bind_device(Some(device.as_bytes()))?;
+    }
     // Ends a connection with a reset, which leaves no TIME-WAIT in the way of later ones.
     socket.set_linger(Some(Duration::ZERO))?;
     if probe.protocol == Protocol::Udp {
@@ -120,7 +145,7 @@ struct Flight {
 }
 
 impl Flight {
-    fn start(&mut self, probe: &Probe, socket: Socket) -> Result<()> {
+    fn start(&mut self, probe: &Probe, options: &ProbeOptions, socket: Socket) -> Result<()> {
         let index = self.outcomes.len();
         self.outcomes.push(Outcome::Silence);
         match socket.connect(&probe.destination.into()) {
@@ -133,7 +158,12 @@ impl Flight {
         let events = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
         self.epoll
             .add(&socket, EpollEvent::new(events, index as u64))?;
+        let datagram = options
+            .datagram
+            .clone()
+            .filter(|_| probe.protocol == Protocol::Udp);
         let attempt = Attempt {
+            request: datagram.unwrap_or_else(|| b"who\n".into()),
             socket,
             protocol: probe.protocol,
             asked: false,
@@ -191,6 +221,7 @@ impl Flight {
 }
 
 struct Attempt {
+    request: Vec<u8>,
     socket: Socket,
     protocol: Protocol,
     asked: bool,
@@ -205,7 +236,7 @@ impl Attempt {
         }
         if !self.asked {
             self.asked = self.protocol == Protocol::Udp;
-            self.socket.send(b"who\n")?;
+            self.socket.send(&self.request)?;
             if self.protocol == Protocol::Tcp {
                 (self.asked, self.deadline) = (true, Instant::now() + PATIENCE);
             }
@@ -220,7 +251,9 @@ impl Attempt {
 fn outcome_of(error: io::Error) -> Result<Option<Outcome>> {
     match error.kind() {
         ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => Ok(Some(Outcome::Refused)),
-        ErrorKind::HostUnreachable => Ok(Some(Outcome::Unreachable)),
+        ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
+            Ok(Some(Outcome::Unreachable))
+        }
         // The sender's own netfilter or tc stopped it. Whether it was refused shows next.
         ErrorKind::WouldBlock | ErrorKind::PermissionDenied => Ok(None),
         _ if error.raw_os_error() == Some(Errno::ENOBUFS as i32) => Ok(None),

@@ -2,11 +2,13 @@
 //!
 //! Any UDP datagram, and any line over TCP, is answered with `NAME PEER`. After the line `echo N`,
 //! the next N bytes are sent back instead. An HTTP `GET` gets the answer as its page, for curl. A
-//! datagram `#N` comes back after its answer.
+//! datagram `#N` comes back after its answer. One that begins with the line `!N` is noted, so that a
+//! test can tell a request that was stopped from a reply that was.
 
+use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
@@ -15,11 +17,15 @@ use socket2::{SockRef, Socket};
 
 use crate::{Family, Host};
 
+/// The sender of each datagram `!N`, by its number.
+type Noted = Mutex<HashMap<u64, SocketAddr>>;
+
 /// Listens for TCP and UDP on the host's address in both families, until dropped.
 pub struct Server {
     pub name: String,
     pub host: Host,
     pub port: u16,
+    noted: Arc<Noted>,
     sockets: Vec<Socket>,
     threads: Vec<JoinHandle<()>>,
 }
@@ -31,6 +37,7 @@ impl Server {
             name: format!("{}:{port}", host.name),
             host: host.clone(),
             port,
+            noted: Arc::default(),
             sockets: Vec::new(),
             threads: Vec::new(),
         };
@@ -45,9 +52,15 @@ impl Server {
             server.sockets.push(SockRef::from(&tcp).try_clone()?);
             server.sockets.push(SockRef::from(&udp).try_clone()?);
             server.spawn(move |name| serve_tcp(name, &tcp));
-            server.spawn(move |name| serve_udp(name, &udp));
+            let noted = Arc::clone(&server.noted);
+            server.spawn(move |name| serve_udp(name, &udp, &noted));
         }
         Ok(server)
+    }
+
+    /// Whom the datagram `!number` came from, if it has arrived.
+    pub fn sender_of(&self, number: u64) -> Option<SocketAddr> {
+        self.noted.lock().unwrap().remove(&number)
     }
 
     fn spawn(&mut self, serve: impl FnOnce(&str) + Send + 'static) {
@@ -68,12 +81,16 @@ impl Drop for Server {
     }
 }
 
-fn serve_udp(name: &str, socket: &UdpSocket) {
+fn serve_udp(name: &str, socket: &UdpSocket, noted: &Noted) {
     let mut request = [0; 64];
     // After a shutdown, receiving yields no sender, which is an error.
     while let Ok((length, peer)) = socket.recv_from(&mut request) {
-        let number = str::from_utf8(&request[..length]).ok();
-        let number = number.filter(|text| text.starts_with('#')).unwrap_or("");
+        let text = str::from_utf8(&request[..length]).ok();
+        let to_note = text.and_then(|text| text.strip_prefix('!')?.lines().next()?.parse().ok());
+        if let Some(number) = to_note {
+            noted.lock().unwrap().insert(number, peer);
+        }
+        let number = text.filter(|text| text.starts_with('#')).unwrap_or("");
         let _ = socket.send_to(format!("{name} {peer}\n{number}").as_bytes(), peer);
     }
 }

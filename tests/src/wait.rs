@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 /// Long enough for an API server to start on a busy machine. Only failures wait this long.
 const DEADLINE: Duration = Duration::from_mins(1);
@@ -31,5 +31,18 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Resu
             Err(_) => thread::sleep(pause),
         }
         pause = (LONGEST_PAUSE * slowdown).min(pause * 2);
+    }
+}
+
+/// Repeats `attempt` until it succeeds, for a change that is promised within `limit`. Only an attempt
+/// that began after the limit can fail the wait, however long each takes.
+pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + limit * slowdown();
+    loop {
+        let is_last = Instant::now() >= deadline;
+        match attempt() {
+            Err(_) if !is_last => thread::sleep(LONGEST_PAUSE),
+            result => return result.with_context(|| format!("expected within {limit:?}: {what}")),
+        }
     }
 }

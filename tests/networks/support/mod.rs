@@ -1,10 +1,8 @@
 //! What the tests of this folder share.
 
-#[macro_use]
-pub mod proxies;
-
 pub mod attempt;
-pub mod bpf;
-pub mod counters;
 pub mod echo;
+pub mod proxies;
 pub mod raw;
+
+pub use shunt_lab::{bpf, counters};

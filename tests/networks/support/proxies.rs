@@ -2,46 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use shunt_lab::matrix::Matrix;
-use shunt_lab::{Agent, Lab, Network, Node, Proxy, Source, eventually};
-
-/// Declares the module `name`, with a test for each proxy that calls `check` with it.
-macro_rules! tests {
-    ($name:ident: $($proxy:ident),+ => $check:expr) => {
-        mod $name {
-            use super::*;
-
-            $(#[test]
-            fn $proxy() -> anyhow::Result<()> {
-                $check(tests!(@$proxy))
-            })+
-        }
-    };
-    (@plain) => { shunt_lab::Proxy::Shunt };
-    (@accelerated) => { shunt_lab::Proxy::Accelerated };
-    (@classic) => { shunt_lab::Proxy::Classic };
-    // The mode that CNIs and firewalls were written against.
-    (@kube_proxy) => { shunt_lab::Proxy::Iptables };
-}
-
-/// Runs `body` in a lab that has an API server only if `proxy` needs one.
-pub fn in_lab(network: Network, proxy: Proxy, body: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
-    let source = if proxy.is_shunt() {
-        Source::Manifests
-    } else {
-        Source::ApiServer
-    };
-    Lab::run(network, source, body)
-}
-
-/// Runs `check` with `proxy` on both nodes, and prints their counters if it fails.
-pub fn served(
-    lab: &Lab,
-    proxy: Proxy,
-    check: impl FnOnce(&[Agent; 2]) -> Result<()>,
-) -> Result<()> {
-    let agents = lab.start_proxies(proxy)?;
-    check(&agents).inspect_err(|_| agents.iter().for_each(Agent::print_counters))
-}
+pub use shunt_lab::proxies::{in_lab, served};
+use shunt_lab::{Agent, Lab, Network, Node, Proxy, eventually};
 
 /// With a shorter transfer than usual, which still fills several offloaded packets.
 pub fn quick_matrix(lab: &Lab) -> Result<Matrix<'_>> {

@@ -15,6 +15,7 @@ use nix::libc;
 const MAP_CREATE: libc::c_long = 0;
 const MAP_LOOKUP: libc::c_long = 1;
 const MAP_UPDATE: libc::c_long = 2;
+const MAP_DELETE: libc::c_long = 3;
 const PROG_LOAD: libc::c_long = 5;
 const OBJ_PIN: libc::c_long = 6;
 const TEST_RUN: libc::c_long = 10;
@@ -47,6 +48,14 @@ impl<const KEY_BYTES: usize> Map<KEY_BYTES> {
 
     pub fn get(&self, key: &[u8; KEY_BYTES]) -> Result<u64> {
         self.access(MAP_LOOKUP, key)
+    }
+
+    pub fn remove(&self, key: &[u8; KEY_BYTES]) -> Result<()> {
+        #[repr(C)]
+        struct Attributes(i32, u32, u64);
+        let attributes = Attributes(self.0.as_raw_fd(), 0, key.as_ptr() as u64);
+        // SAFETY: the key has the size that the map was made with.
+        unsafe { call(MAP_DELETE, &attributes) }.map(drop)
     }
 
     fn access(&self, command: libc::c_long, key: &[u8; KEY_BYTES]) -> Result<u64> {

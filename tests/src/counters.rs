@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use shunt_lab::Host;
+
+use crate::Host;
 
 /// The packets of an nftables counter in the `inet` family.
 pub fn named(host: &Host, table: &str, name: &str) -> Result<u64> {

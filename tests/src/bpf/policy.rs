@@ -7,21 +7,21 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use shunt_lab::Host;
-use shunt_lab::bpf::assembler::Condition::{Always, Equal, NotEqual};
-use shunt_lab::bpf::assembler::Register::{R0, R1, R2, R3, R4, R6, R10};
-use shunt_lab::bpf::assembler::{Assembler, Helper};
-use shunt_lab::bpf::syscall::Map;
 
+use super::assembler::Condition::{Always, Equal, NotEqual};
+use super::assembler::Register::{R0, R1, R2, R3, R4, R6, R10};
+use super::assembler::{Assembler, Helper};
 use super::attachment::Attachment;
+use super::syscall::Map;
+use crate::Host;
 
 /// An address in 16 bytes, then a port, then padding.
-const END_BYTES: usize = 24;
-const PORT_AT: i16 = 16;
+pub(super) const END_BYTES: usize = 24;
+pub(super) const PORT_AT: i16 = 16;
 /// On the stack, the source lies on both sides of the destination. The first two make the key of
 /// the packet's flow, and the last two that of the flow which it answers.
-const SOURCE: i16 = -72;
-const DESTINATION: i16 = -48;
+pub(super) const SOURCE: i16 = -72;
+pub(super) const DESTINATION: i16 = -48;
 const SOURCE_AGAIN: i16 = -24;
 const SCRATCH: i16 = -80;
 const SKB_PROTOCOL: i16 = 16;
@@ -38,10 +38,21 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Copy)]
-enum Count {
+pub(super) enum Count {
     PassedIn,
     PassedOut,
     Denied,
+}
+
+impl Count {
+    /// A map with each count at zero.
+    pub(super) fn map() -> Result<Map<1>> {
+        let counts = Map::new()?;
+        for count in [Self::PassedIn, Self::PassedOut, Self::Denied] {
+            counts.insert_zero(&[count as u8])?;
+        }
+        Ok(counts)
+    }
 }
 
 pub struct Policy {
@@ -59,11 +70,8 @@ impl Policy {
         let maps = Maps {
             rules: Map::new()?,
             flows: Map::new()?,
-            counts: Map::new()?,
+            counts: Count::map()?,
         };
-        for count in [Count::PassedIn, Count::PassedOut, Count::Denied] {
-            maps.counts.insert_zero(&[count as u8])?;
-        }
         for &destination in allowed {
             maps.rules.insert_zero(&end(destination))?;
         }
@@ -88,7 +96,7 @@ impl Policy {
     }
 }
 
-fn end(address: SocketAddr) -> [u8; END_BYTES] {
+pub(super) fn end(address: SocketAddr) -> [u8; END_BYTES] {
     let mut end = [0; END_BYTES];
     match address.ip() {
         IpAddr::V4(ip) => end[..4].copy_from_slice(&ip.octets()),
@@ -123,7 +131,23 @@ const IPV6: Layout = Layout {
 };
 
 fn program(maps: &Maps, passed: Count, verdict: Verdict) -> Vec<[u8; 8]> {
-    const SHOT: i32 = 2;
+    let mut code = begin();
+    look_up(&mut code, &maps.flows.0, DESTINATION);
+    code.jump(NotEqual, 0, "pass");
+    look_up(&mut code, &maps.rules.0, DESTINATION);
+    code.jump(Equal, 0, "deny");
+    code.set_to_map(R1, &maps.flows.0);
+    code.set_to_stack_address(R2, SOURCE);
+    code.set_to_stack_address(R3, SCRATCH);
+    code.set(R4, 0);
+    code.call(Helper::MapUpdate);
+
+    finish(code, &maps.counts, passed, verdict)
+}
+
+/// A program's start, which puts the packet's ends on the stack. It jumps to "ignore" for all but
+/// TCP and UDP.
+pub(super) fn begin() -> Assembler {
     let mut code = Assembler::default();
     code.copy(R6, R1);
     for slot in (SCRATCH..0).step_by(8) {
@@ -138,21 +162,22 @@ fn program(maps: &Maps, passed: Count, verdict: Verdict) -> Vec<[u8; 8]> {
     read_ends(&mut code, &IPV6, "IPv6 ends");
 
     code.label("judge");
-    look_up(&mut code, &maps.flows.0, DESTINATION);
-    code.jump(NotEqual, 0, "pass");
-    look_up(&mut code, &maps.rules.0, DESTINATION);
-    code.jump(Equal, 0, "deny");
-    code.set_to_map(R1, &maps.flows.0);
-    code.set_to_stack_address(R2, SOURCE);
-    code.set_to_stack_address(R3, SCRATCH);
-    code.set(R4, 0);
-    code.call(Helper::MapUpdate);
+    code
+}
 
+/// A program's end, with the labels "pass", "deny" and "ignore".
+pub(super) fn finish(
+    mut code: Assembler,
+    counts: &Map<1>,
+    passed: Count,
+    verdict: Verdict,
+) -> Vec<[u8; 8]> {
+    const SHOT: i32 = 2;
     code.label("pass");
-    count(&mut code, maps, passed, "ignore");
+    count(&mut code, counts, passed, "ignore");
     code.exit_with(verdict as i32);
     code.label("deny");
-    count(&mut code, maps, Count::Denied, "drop");
+    count(&mut code, counts, Count::Denied, "drop");
     code.exit_with(SHOT);
     code.finish()
 }
@@ -201,16 +226,16 @@ fn read(code: &mut Assembler, offset: i32, length: i32, slot: i16) {
     code.call(Helper::LoadBytes);
 }
 
-fn look_up(code: &mut Assembler, map: &OwnedFd, key_slot: i16) {
+pub(super) fn look_up(code: &mut Assembler, map: &OwnedFd, key_slot: i16) {
     code.set_to_map(R1, map);
     code.set_to_stack_address(R2, key_slot);
     code.call(Helper::MapLookup);
 }
 
 /// Adds one to a count, and names the next instruction `done`.
-fn count(code: &mut Assembler, maps: &Maps, count: Count, done: &'static str) {
+fn count(code: &mut Assembler, counts: &Map<1>, count: Count, done: &'static str) {
     code.store_u64_on_stack(SCRATCH, count as i32);
-    look_up(code, &maps.counts.0, SCRATCH);
+    look_up(code, &counts.0, SCRATCH);
     code.jump(Equal, 0, done);
     code.set(R1, 1);
     code.add_atomically(R0, R1);

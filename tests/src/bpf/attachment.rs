@@ -3,8 +3,9 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use shunt_lab::bpf::syscall::{self, Kind};
-use shunt_lab::{Host, link};
+
+use super::syscall::{self, Kind};
+use crate::{Host, link};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attachment {
