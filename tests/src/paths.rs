@@ -9,6 +9,17 @@ use anyhow::{Context, Result};
 /// The environment variable that names the `shunt` binary to run.
 pub const SHUNT_BINARY: &str = "SHUNT_BINARY";
 
+pub struct Release {
+    pub version: &'static str,
+    pub commit: &'static str,
+}
+
+/// The release that every build must upgrade from, and roll back to.
+pub const RELEASE: Release = Release {
+    version: "0.1.0",
+    commit: "d6a184a3ca0ff55450efc595fd03681475e029cf",
+};
+
 pub fn workspace() -> &'static Path {
     let package = Path::new(env!("CARGO_MANIFEST_DIR"));
     package.parent().expect("the package is in a workspace")
@@ -40,6 +51,11 @@ pub fn cni_plugins() -> Option<&'static Path> {
     let folders = ["/usr/lib/cni", "/usr/libexec/cni", "/opt/cni/bin"].map(Path::new);
     let has_plugins = |folder: &&Path| folder.join("ptp").is_file();
     folders.into_iter().find(has_plugins)
+}
+
+/// Where `cargo xtask setup` leaves the binary of [`RELEASE`].
+pub fn released_shunt() -> PathBuf {
+    target().join(format!("releases/{}/shunt", RELEASE.version))
 }
 
 pub fn shunt_binary() -> Result<PathBuf> {

@@ -53,7 +53,7 @@ pub struct Options {
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let (mut runner, targets) = if let Some(series) = &options.kernel {
         setup::install(sh, &[Need::Compiler, Need::Lab, Need::Cni])?;
-        setup::install(sh, &[Need::ControlPlane, Need::KubeProxy])?;
+        setup::install(sh, &[Need::ControlPlane, Need::KubeProxy, Need::Release])?;
         setup::install_machine(sh, series)?;
         // The build below may replace this binary, but not with one that lacks the command.
         let xtask = env::current_exe()?.to_string_lossy().into_owned();

@@ -8,6 +8,7 @@ mod compiler;
 mod cross;
 mod kubernetes;
 mod machine;
+mod release;
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -46,6 +47,8 @@ pub enum Need {
     BridgeNetfilter,
     /// To try Services by hand.
     Curl,
+    /// To upgrade from the last release.
+    Release,
 }
 
 impl Need {
@@ -61,6 +64,7 @@ impl Need {
         Self::Cni,
         Self::Curl,
         Self::BridgeNetfilter,
+        Self::Release,
     ];
 }
 
@@ -94,6 +98,7 @@ pub fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
                 kubernetes::install(sh, &apt, kubernetes::KUBELET)?;
                 apt.provide_container_runtime()?;
             }
+            Need::Release => release::install(sh)?,
             Need::Curl => apt.provide(&[("curl", "curl")])?,
             Need::Cni => {
                 apt.provide(&[("nft", "nftables"), ("iptables", "iptables")])?;
