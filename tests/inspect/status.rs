@@ -95,7 +95,7 @@ fn it_shows_the_agent_the_hooks_and_what_someone_has_detached() -> Result<()> {
             expect_in(&commands::text(&node.host, "status")?, "egress(filter)")
         })?;
         node.host.run(&format!(
-            "mv {0}/state-1/format-1 {0}/state-1/format-99",
+            "mv {0}/state-1/format-2 {0}/state-1/format-99",
             maps::PINS
         ))?;
         expect_in(

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use aya::maps::{Map, MapData, MapError};
 
+use super::versions::Versions;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MapFolder(pub(super) PathBuf);
 
@@ -18,6 +20,7 @@ impl MapFolder {
     }
 
     pub(super) fn open_data(&self, name: &str) -> anyhow::Result<MapData> {
+        Versions(self).check_readable(name)?;
         MapData::from_pin(self.map(name)).with_context(|| format!("opening the map {name}"))
     }
 

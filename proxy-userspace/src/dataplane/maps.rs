@@ -1,11 +1,13 @@
 //! Adopting the maps that are pinned, and making the others.
 
+use anyhow::Context;
 use aya::EbpfLoader;
 
-use super::{Pins, object::Declarations, slots::Slots};
+use super::{Pins, object::Declarations, slots::Slots, versions::Versions};
 
-/// Has `loader` use each map that is pinned, and pin those that it makes.
+/// Has `loader` use each map that is pinned and fits, and pin those that it makes.
 pub fn adopt(pins: &Pins, loader: &mut EbpfLoader<'_>) -> anyhow::Result<()> {
+    (Versions(pins).prepare()).context("adopting the pinned maps")?;
     for (name, _) in Declarations::get()?.state() {
         loader.map_pin_path(name, pins.map(name));
     }
@@ -21,5 +23,5 @@ pub fn fill_slots(pins: &Pins) -> anyhow::Result<()> {
             slots.switch_to(&slots.make(map.max_entries())?)?;
         }
     }
-    Ok(())
+    (Versions(pins).commit()).context("recording the maps' versions")
 }

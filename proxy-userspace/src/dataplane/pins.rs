@@ -72,6 +72,16 @@ impl Pins {
         self.root.join("links")
     }
 
+    /// For the pins of cgroup and netfilter links, which go with this state.
+    pub fn hooks_folder(&self) -> PathBuf {
+        self.lineage.own.hooks_folder()
+    }
+
+    /// Detaches and unpins the links there, such as another build's, but for those that it `keeps`.
+    pub fn remove_hooks(&self, keeps: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+        (self.lineage.own.remove_hooks(keeps)).context("detaching a cgroup or netfilter link")
+    }
+
     /// One more than that of the state before it.
     pub fn state_number(&self) -> u32 {
         self.lineage.own.number
@@ -141,6 +151,10 @@ impl Pins {
     pub fn remove_all(self) -> anyhow::Result<()> {
         for link in Link::pinned(&self)? {
             link.detach(&self)?;
+        }
+        // Only now, since the devices' programs rely on the netfilter links.
+        for state in State::all(&self.root)? {
+            state.remove_hooks(|_| false)?;
         }
         fs::remove_dir_all(&self.root).with_context(|| format!("removing {}", self.root.display()))
     }

@@ -10,6 +10,9 @@ use proxy_common::slot;
 
 use super::{Pins, object::Declarations, syscall};
 
+/// The start of the name under which a map waits to be switched to.
+pub const NEXT: &str = "next_";
+
 pub struct Slots {
     name: String,
     /// Of the array that the programs look the map up in.
@@ -25,7 +28,7 @@ impl Slots {
             name: name.to_owned(),
             array_pin: pins.map(&format!("{}{name}", slot::PREFIX)),
             map_pin: pins.map(name),
-            next_pin: pins.map(&format!("next_{name}")),
+            next_pin: pins.map(&format!("{NEXT}{name}")),
         }
     }
 

@@ -10,14 +10,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
-use aya::maps::{Array, MapData, MapInfo, ProgramArray};
+use anyhow::Context;
+use aya::maps::{Array, MapData, ProgramArray};
 use proxy_common::handover::{STANDING, SUCCESSORS, Standing};
 
-use super::{MapFolder, object::Declarations};
-
-/// Raise it when a pinned map comes or goes, or changes its layout or its meaning.
-pub const FORMAT: u32 = 1;
+use super::{
+    MapFolder,
+    object::Declarations,
+    syscall,
+    versions::{FORMAT, Versions},
+};
 
 const STATE: &str = "state-";
 /// Where a folder is while it is made or removed, so that a kill leaves no half of a state.
@@ -85,6 +87,7 @@ impl Lineage {
         if misfit.is_some() {
             unless_missing(fs::remove_dir(own.synced_marker()))?;
         }
+        fs::create_dir_all(own.hooks_folder())?;
         Ok(Self {
             older: states,
             own,
@@ -95,7 +98,7 @@ impl Lineage {
 }
 
 impl State {
-    fn all(root: &Path) -> io::Result<Vec<Self>> {
+    pub(super) fn all(root: &Path) -> io::Result<Vec<Self>> {
         let numbers = numbers_in(root, STATE)?.into_iter();
         Ok(numbers.map(|number| Self::at(root, number)).collect())
     }
@@ -134,43 +137,34 @@ impl State {
     }
 
     pub fn remove(&self) -> io::Result<()> {
+        self.remove_hooks(|_| false)?;
         let aside = self.folder.with_file_name(ASIDE);
         unless_missing(fs::rename(&self.folder, &aside).and_then(|()| fs::remove_dir_all(aside)))
     }
 
-    pub(super) fn check_format(&self) -> anyhow::Result<()> {
-        let formats = numbers_in(&self.folder, "format-")?;
-        let format = formats.last().context("it names no format")?;
-        ensure!(
-            *format == FORMAT,
-            "it has format {format}, and this build has {FORMAT}"
-        );
-        Ok(())
-    }
-
     /// Fails, with the reason, if this build cannot adopt it.
     fn check(&self) -> anyhow::Result<()> {
-        self.check_format()?;
-        // aya would adopt a pinned map of any shape, and the programs would misread it.
-        for (name, wanted) in pinned_maps()? {
-            let pin = self.maps.map(name);
-            if !pin.exists() {
-                // Before that, a kill may have come between the making of two maps.
-                ensure!(!self.is_synced(), "the map {name} is missing");
-                continue;
+        Versions(&self.maps).check_adoptable(self.is_synced())
+    }
+
+    /// Holds the pins of the links that belong to no device. Any build detaches them with the
+    /// state, whatever their names.
+    pub(super) fn hooks_folder(&self) -> PathBuf {
+        self.folder.join("hooks")
+    }
+
+    /// Detaches and unpins each of those links that is not to be kept.
+    pub(super) fn remove_hooks(&self, keeps: impl Fn(&str) -> bool) -> io::Result<()> {
+        let entries = match fs::read_dir(self.hooks_folder()) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            entries => entries?.collect::<Result<Vec<_>, _>>()?,
+        };
+        for entry in entries {
+            if !keeps(&entry.file_name().to_string_lossy()) {
+                // A kind of link that cannot be detached goes a moment after its pin.
+                _ = syscall::detach_pinned_link(&entry.path());
+                fs::remove_file(entry.path())?;
             }
-            let shape = MapInfo::from_pin(pin).and_then(|pinned| {
-                Ok((
-                    pinned.map_type()? as u32,
-                    pinned.key_size(),
-                    pinned.value_size(),
-                ))
-            });
-            ensure!(
-                shape.with_context(|| format!("opening the map {name}"))?
-                    == (wanted.map_type(), wanted.key_size(), wanted.value_size()),
-                "the map {name} has another shape"
-            );
         }
         Ok(())
     }
@@ -220,15 +214,8 @@ pub fn has_served(root: &Path) -> bool {
     State::all(root).is_ok_and(|states| states.iter().any(State::is_synced))
 }
 
-/// The maps that a state of this format has.
-pub fn pinned_maps() -> anyhow::Result<impl Iterator<Item = (&'static str, aya_obj::Map)>> {
-    let declarations = Declarations::get()?;
-    let fixed = declarations.state().map(|(name, map)| (name, map.clone()));
-    Ok(fixed.chain(declarations.resizable()))
-}
-
 /// What follows `prefix` in the names of a folder's entries, in rising order.
-fn numbers_in(folder: &Path, prefix: &str) -> io::Result<Vec<u32>> {
+pub(super) fn numbers_in(folder: &Path, prefix: &str) -> io::Result<Vec<u32>> {
     let mut numbers = Vec::new();
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name();

@@ -161,6 +161,47 @@ pub fn clear_slot(array: &MapData, slot: u32) -> io::Result<()> {
     }
 }
 
+/// The length of an array's value, and how many copies of it each entry has.
+fn value_layout(array: &MapData) -> io::Result<(usize, usize)> {
+    let info = array.info().map_err(io::Error::other)?;
+    let size = info.value_size() as usize;
+    match info.map_type() {
+        Ok(MapType::Array) => Ok((size, 1)),
+        Ok(MapType::PerCpuArray) => {
+            let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+            Ok((size.next_multiple_of(8), cpus))
+        }
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
+
+/// Looks up or updates an array's first entry.
+fn access_first(command: bpf_cmd, array: &MapData, bytes: &mut [u8]) -> io::Result<()> {
+    let ((size, copies), key) = (value_layout(array)?, 0_u32);
+    if bytes.len() != size * copies {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let mut attributes = empty_attributes();
+    attributes.__bindgen_anon_2.map_fd = descriptor_of(array);
+    attributes.__bindgen_anon_2.key = &raw const key as u64;
+    attributes.__bindgen_anon_2.__bindgen_anon_1.value = bytes.as_mut_ptr() as u64;
+    // SAFETY: an array's key is a `u32`, and the length of `bytes` was checked.
+    unsafe { bpf(command, &mut attributes) }?;
+    Ok(())
+}
+
+/// The first entry of an array of any layout: one value, or one for each CPU.
+pub fn first_values(array: &MapData) -> io::Result<Vec<Vec<u8>>> {
+    let (size, copies) = value_layout(array)?;
+    let mut bytes = vec![0; size * copies];
+    access_first(bpf_cmd::BPF_MAP_LOOKUP_ELEM, array, &mut bytes)?;
+    Ok(bytes.chunks(size).map(<[u8]>::to_vec).collect())
+}
+
+pub fn set_first_values(array: &MapData, values: &[Vec<u8>]) -> io::Result<()> {
+    access_first(bpf_cmd::BPF_MAP_UPDATE_ELEM, array, &mut values.concat())
+}
+
 fn descriptor_of(map: &MapData) -> u32 {
     map.fd().as_fd().as_raw_fd().cast_unsigned()
 }

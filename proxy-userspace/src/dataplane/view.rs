@@ -9,7 +9,12 @@ use std::{
 
 use anyhow::{Context, bail};
 
-use super::{Link, MapFolder, Means, classic, states::State, syscall};
+use super::{
+    Link, MapFolder, Means, classic,
+    states::State,
+    syscall,
+    versions::{USE_THE_RUNNING_BUILD, Versions},
+};
 
 pub struct View {
     root: PathBuf,
@@ -35,9 +40,7 @@ impl View {
             }
             state => state.with_context(|| format!("reading {}", root.display()))?,
         };
-        state.check_format().context(
-            "this build cannot read the pinned state; use the shunt that is running on this node",
-        )?;
+        (Versions(&state.maps).format()).context(USE_THE_RUNNING_BUILD)?;
         Ok(Some(Self {
             root: root.to_owned(),
             state,
@@ -72,6 +75,11 @@ impl View {
                 syscall::device_of_link(&self.link_pin(link)).is_ok_and(|it| it == link.device)
             }
         }
+    }
+
+    /// See [`Pins::hooks_folder`](super::Pins::hooks_folder). A state of release 0.1.0 has none.
+    pub fn hooks_folder(&self) -> PathBuf {
+        self.state.hooks_folder()
     }
 
     pub fn link_pin(&self, link: Link) -> PathBuf {

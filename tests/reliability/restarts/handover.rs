@@ -8,24 +8,23 @@ use shunt_lab::{Exposure, Family, Flow, Network, Protocol, eventually, maps};
 
 use super::stage::{Run, Stage};
 
-const TOOK_CHARGE: &str = "has taken charge";
-const FINISHED: &str = "removed the old state";
-const LONG_DRAIN: &str = "--drain-period=1h";
-const SHORT_DRAIN: &str = "--drain-period=2s";
+pub const TOOK_CHARGE: &str = "has taken charge";
+pub const FINISHED: &str = "removed the old state";
+pub const LONG_DRAIN: &str = "--drain-period=1h";
+pub const SHORT_DRAIN: &str = "--drain-period=2s";
 
 impl Stage<'_> {
-    fn in_pins(&self, script: &str) -> Result<String> {
+    pub fn in_pins(&self, script: &str) -> Result<String> {
         let script = format!("set -e; cd {}; {script}", maps::PINS);
         self.node.host.run_with_input("sh", &script)
     }
 
     /// As if a later build had pinned the state that is in charge.
     fn make_state_newer(&self) -> Result<()> {
-        self.in_pins("cd -P maps/..; mv format-* format-9999")
-            .map(drop)
+        self.in_state("mv format-* format-9999").map(drop)
     }
 
-    fn finish_handover(&self, flags: &[&str]) -> Result<Run> {
+    pub fn finish_handover(&self, flags: &[&str]) -> Result<Run> {
         let old = self.attached_programs()?;
         let mut run = self.start(&[flags, &[SHORT_DRAIN]].concat())?;
         run.wait_for_log(FINISHED)?;
@@ -198,10 +197,10 @@ fn a_new_flow_may_have_an_old_ones_port_and_backend() -> Result<()> {
 fn a_map_of_the_wrong_shape_or_a_missing_one_is_rebuilt() -> Result<()> {
     Stage::run(Network::Routed, |stage| {
         drop(stage.start(&[])?);
-        let misshapen = "rm maps/devices; \
-            bpftool map create $PWD/maps/devices type hash key 4 value 4 entries 1 name devices";
+        let misshapen = "rm maps/services; \
+            bpftool map create $PWD/maps/services type hash key 4 value 4 entries 1 name services";
         stage.under_new_connections(|| {
-            for (damage, named) in [(misshapen, "devices"), ("rm maps/flows_v4", "flows_v4")] {
+            for (damage, named) in [(misshapen, "services"), ("rm maps/flows_v4", "flows_v4")] {
                 stage.in_pins(damage)?;
                 let log = stage.finish_handover(&[])?.log()?;
                 let says_why = |line: &str| line.contains("cannot adopt") && line.contains(named);

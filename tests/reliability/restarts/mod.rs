@@ -10,3 +10,4 @@ mod stage;
 mod surge;
 mod traffic;
 mod upgrades;
+mod versions;

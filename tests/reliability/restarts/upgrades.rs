@@ -7,9 +7,26 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection, ObjectSymbol};
 use shunt_lab::cases::Dial;
-use shunt_lab::{Host, Network, Protocol, paths};
+use shunt_lab::{Host, Network, Protocol, Service, paths};
 
 use super::stage::Stage;
+
+impl Stage<'_> {
+    /// A Service with ClientIP affinity.
+    pub fn add_sticky_service(&self) -> Result<Service> {
+        let mut sticky = self.lab.service("sticky");
+        sticky.affinity_seconds = Some(3600);
+        let sticky = sticky.backed_by(&self.servers.each_ref());
+        self.lab.apply([&sticky])?;
+        Ok(sticky)
+    }
+
+    /// The backend that a new flow reaches, for each way to dial.
+    pub fn choices(&self, service: &Service) -> Result<Vec<String>> {
+        let ask = |dial| Ok(self.clients.open(dial, service)?.ask()?.backend);
+        Dial::all().into_iter().map(ask).collect()
+    }
+}
 
 #[test]
 fn a_new_build_replaces_every_program_and_keeps_flows_and_affinity() -> Result<()> {
@@ -23,14 +40,8 @@ fn a_new_build_replaces_every_classic_filter() -> Result<()> {
 
 fn check_upgrade(flags: &[&str]) -> Result<()> {
     Stage::run(Network::Routed, |stage| {
-        let mut sticky = stage.lab.service("sticky");
-        sticky.affinity_seconds = Some(3600);
-        let sticky = sticky.backed_by(&stage.servers.each_ref());
-        stage.lab.apply([&sticky])?;
-        let chosen = || -> Result<Vec<String>> {
-            let ask = |dial| Ok(stage.clients.open(dial, &sticky)?.ask()?.backend);
-            Dial::all().into_iter().map(ask).collect()
-        };
+        let sticky = stage.add_sticky_service()?;
+        let chosen = || stage.choices(&sticky);
         drop(stage.start(flags)?);
         let first_choice = chosen()?;
 

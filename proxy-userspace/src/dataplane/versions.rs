@@ -1,0 +1,274 @@
+//! Which version each map of a state has, and bringing the maps to this build's in place.
+//!
+//! ```text
+//! state-N/format-2/NAME-V     says that maps/NAME is complete, and of version V
+//!         previous/NAME-V     the map that maps/NAME is being converted from
+//! ```
+//!
+//! A marker goes before its map does, and comes only when the new map is whole. So after a kill, a
+//! map without one is made again, and an unfinished conversion is undone. Running programs notice
+//! none of this, since they hold their maps themselves.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use aya::maps::{MapData, MapInfo};
+use proxy_common::slot;
+use tracing::{debug, info};
+
+use super::{
+    MapFolder,
+    object::Declarations,
+    schema::{Conversion, FIRST_VERSION, OnMismatch, Schema},
+    slots::NEXT,
+    states::{numbers_in, unless_missing},
+    syscall,
+};
+
+/// That of the state's folder itself. The maps have their own versions.
+pub const FORMAT: u32 = 2;
+/// Release 0.1.0's, which has no markers. That release adopts no other.
+const UNVERSIONED_FORMAT: u32 = 1;
+
+pub const USE_THE_RUNNING_BUILD: &str =
+    "this build cannot read the pinned state; use the shunt that is running on this node";
+
+/// The versions of the maps in one folder.
+pub struct Versions<'a>(pub &'a MapFolder);
+
+impl Versions<'_> {
+    fn beside_maps(&self, name: &str) -> PathBuf {
+        self.0.path().with_file_name(name)
+    }
+
+    fn format_folder(&self, format: u32) -> PathBuf {
+        self.beside_maps(&format!("format-{format}"))
+    }
+
+    fn marker(&self, name: &str, version: u32) -> PathBuf {
+        self.format_folder(FORMAT).join(format!("{name}-{version}"))
+    }
+
+    fn previous(&self, name: &str, version: u32) -> PathBuf {
+        self.beside_maps("previous")
+            .join(format!("{name}-{version}"))
+    }
+
+    /// Fails unless this build knows the format.
+    pub fn format(&self) -> anyhow::Result<u32> {
+        let formats = numbers_in(&self.beside_maps(""), "format-")?;
+        let format = *formats.last().context("it names no format")?;
+        ensure!(
+            (UNVERSIONED_FORMAT..=FORMAT).contains(&format),
+            "it has format {format}, and this build has {FORMAT}"
+        );
+        Ok(format)
+    }
+
+    /// Of each map that is complete.
+    fn all(&self) -> anyhow::Result<BTreeMap<String, u32>> {
+        if self.format()? == FORMAT {
+            return Ok(versions_in(&self.format_folder(FORMAT))?.collect());
+        }
+        let pins = names_in(self.0.path())?;
+        let names = pins.iter().map(|pin| owner_of(pin).to_owned());
+        Ok(names.map(|name| (name, FIRST_VERSION)).collect())
+    }
+
+    /// Fails if this build would misread the map.
+    pub fn check_readable(&self, pin: &str) -> anyhow::Result<()> {
+        let (name, wanted) = (owner_of(pin), Schema::of(pin).version);
+        if self.marker(name, wanted).exists() {
+            return Ok(());
+        }
+        let found = self.all().ok().and_then(|mut all| all.remove(name));
+        let checked = found.map_or(Ok(()), |found| check_version(name, found));
+        checked.context(USE_THE_RUNNING_BUILD)
+    }
+
+    /// Fails, with the reason, if the state must be rebuilt.
+    pub fn check_adoptable(&self, is_synced: bool) -> anyhow::Result<()> {
+        let found = self.all()?;
+        for (name, pins) in declared()? {
+            let version = found.get(name).copied();
+            // Before the first sync, a kill may have come between the making of two maps.
+            let is_unmade =
+                !is_synced && (version.is_none() || pins.iter().any(|(pin, _)| !self.has(pin)));
+            if matches!(Schema::of(name).on_mismatch, OnMismatch::Rebuild) && !is_unmade {
+                self.check(name, version, &pins)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn has(&self, pin: &str) -> bool {
+        self.0.map(pin).exists()
+    }
+
+    fn check(&self, name: &str, version: Option<u32>, pins: &[Declared]) -> anyhow::Result<()> {
+        let version = version.with_context(|| format!("the map {name} is missing"))?;
+        check_version(name, version)?;
+        // aya would adopt a pinned map of any shape, and the programs would misread it.
+        for (pin, wanted) in pins {
+            ensure!(self.has(pin), "the map {pin} is missing");
+            let shape = MapInfo::from_pin(self.0.map(pin))
+                .and_then(|it| Ok((it.map_type()? as u32, it.key_size(), it.value_size())));
+            ensure!(
+                shape.with_context(|| format!("opening the map {pin}"))?
+                    == (wanted.map_type(), wanted.key_size(), wanted.value_size()),
+                "the map {pin} has another shape"
+            );
+        }
+        Ok(())
+    }
+
+    /// Unpins every map that this build cannot use, for the loader to make anew.
+    pub fn prepare(&self) -> anyhow::Result<()> {
+        self.add_markers()?;
+        self.undo_conversions()?;
+        let (declared, mut kept) = (declared()?, Vec::new());
+        for (name, version) in self.all()? {
+            // A later build's map would be out of date by the time that build is back.
+            let pins = declared.get(name.as_str());
+            let pins = pins.with_context(|| format!("the map {name} is another build's"));
+            let Err(mismatch) = pins.and_then(|pins| self.check(&name, Some(version), pins)) else {
+                kept.push(name);
+                continue;
+            };
+            let Schema {
+                version: wanted,
+                on_mismatch,
+            } = Schema::of(&name);
+            if matches!(on_mismatch, OnMismatch::Convert(_)) && version != wanted && self.has(&name)
+            {
+                fs::create_dir_all(self.beside_maps("previous"))?;
+                fs::rename(self.0.map(&name), self.previous(&name, version))?;
+                info!("{mismatch:#}; converting it");
+            } else {
+                fs::remove_dir(self.marker(&name, version))?;
+                info!("{mismatch:#}; giving it up");
+            }
+        }
+        for pin in names_in(self.0.path())? {
+            if !kept.iter().any(|name| name == owner_of(&pin)) {
+                fs::remove_file(self.0.map(&pin))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Records the maps that the loader has made. No program that uses them may be attached yet.
+    pub fn commit(&self) -> anyhow::Result<()> {
+        let found = self.all()?;
+        for name in declared()?.into_keys() {
+            let Schema {
+                version: wanted,
+                on_mismatch,
+            } = Schema::of(name);
+            match (found.get(name), on_mismatch) {
+                (None, _) => fs::create_dir(self.marker(name, wanted))?,
+                (Some(&version), OnMismatch::Convert(convert)) if version != wanted => {
+                    self.convert(name, version, convert)
+                        .with_context(|| format!("converting the map {name}"))?;
+                    fs::rename(self.marker(name, version), self.marker(name, wanted))?;
+                }
+                (Some(_), _) => continue,
+            }
+            debug!("made the map {name}");
+        }
+        Ok(unless_missing(fs::remove_dir_all(
+            self.beside_maps("previous"),
+        ))?)
+    }
+
+    fn convert(&self, name: &str, version: u32, convert: Conversion) -> anyhow::Result<()> {
+        let old = MapData::from_pin(self.previous(name, version))?;
+        let new = MapData::from_pin(self.0.map(name))?;
+        // What is no array any more has nothing that this build could keep.
+        let old_values = syscall::first_values(&old).unwrap_or_default();
+        let mut values = syscall::first_values(&new)?;
+        for (old, new) in old_values.iter().zip(&mut values) {
+            convert(version, old, new);
+        }
+        Ok(syscall::set_first_values(&new, &values)?)
+    }
+
+    /// Takes the state from release 0.1.0's format to this one, by one rename.
+    fn add_markers(&self) -> anyhow::Result<()> {
+        if self.format()? == UNVERSIONED_FORMAT {
+            let draft = self.beside_maps("draft");
+            unless_missing(fs::remove_dir_all(&draft))?;
+            fs::create_dir(&draft)?;
+            for (name, version) in self.all()? {
+                fs::create_dir(draft.join(format!("{name}-{version}")))?;
+            }
+            fs::rename(draft, self.format_folder(FORMAT))?;
+        }
+        Ok(unless_missing(fs::remove_dir(
+            self.format_folder(UNVERSIONED_FORMAT),
+        ))?)
+    }
+
+    fn undo_conversions(&self) -> io::Result<()> {
+        let folder = self.beside_maps("previous");
+        if !folder.try_exists()? {
+            return Ok(());
+        }
+        for (name, version) in versions_in(&folder)? {
+            if self.marker(&name, version).try_exists()? {
+                fs::rename(self.previous(&name, version), self.0.map(&name))?;
+            }
+        }
+        fs::remove_dir_all(folder)
+    }
+}
+
+fn check_version(name: &str, found: u32) -> anyhow::Result<()> {
+    let wanted = Schema::of(name).version;
+    ensure!(
+        found == wanted,
+        "the map {name} has version {found}, and this build has {wanted}"
+    );
+    Ok(())
+}
+
+type Declared = (&'static str, aya_obj::Map);
+
+/// Every pin of a state of this build's.
+pub fn pinned_maps() -> anyhow::Result<impl Iterator<Item = Declared>> {
+    let declarations = Declarations::get()?;
+    let fixed = declarations.state().map(|(name, map)| (name, map.clone()));
+    Ok(fixed.chain(declarations.resizable()))
+}
+
+/// The same, by the map that each belongs to.
+fn declared() -> anyhow::Result<BTreeMap<&'static str, Vec<Declared>>> {
+    let mut maps = BTreeMap::<_, Vec<_>>::new();
+    for (pin, map) in pinned_maps()? {
+        maps.entry(owner_of(pin)).or_default().push((pin, map));
+    }
+    Ok(maps)
+}
+
+/// The map whose marker covers a pin: a map's slots and its next copy come and go with it.
+fn owner_of(pin: &str) -> &str {
+    let owner = pin.strip_prefix(slot::PREFIX).or(pin.strip_prefix(NEXT));
+    owner.unwrap_or(pin)
+}
+
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+    fs::read_dir(folder)?.map(|entry| entry.map(name)).collect()
+}
+
+/// The entries that are named `NAME-V`.
+fn versions_in(folder: &Path) -> io::Result<impl Iterator<Item = (String, u32)> + use<>> {
+    Ok(names_in(folder)?.into_iter().filter_map(|entry| {
+        let (name, version) = entry.rsplit_once('-')?;
+        Some((name.to_owned(), version.parse().ok()?))
+    }))
+}
