@@ -139,10 +139,12 @@ pub fn in_vm(sh: &Shell, series: &str, mut command: Vec<String>) -> Result<()> {
 
 /// Two suites would take hours there, so only their tests that depend most on the kernel run.
 fn is_for_vm(command: &[String], test: &str) -> bool {
-    const RESTARTS: [&str; 3] = [
+    const RESTARTS: [&str; 5] = [
         "::a_hundred_kills",
         "::a_new_build_replaces_every_program",
         "::state_of_a_newer_format",
+        "release::an_upgrade",
+        "release::so_it_is_with_acceleration",
     ];
     let is_suite = |name| (command.iter()).any(|word| word.contains(&format!("/deps/{name}-")));
     if is_suite("networks") {

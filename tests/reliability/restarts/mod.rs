@@ -4,6 +4,7 @@ mod absence;
 mod classic;
 mod handover;
 mod kills;
+mod release;
 mod repairs;
 mod requirements;
 mod stage;

@@ -1,0 +1,205 @@
+//! The upgrade from the last release and the way back, which every change must pass.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use shunt_lab::cases::{Dial, check_all};
+use shunt_lab::{
+    Answer, Family, Flow, Host, Network, Protocol, address, commands, eventually, paths,
+};
+
+use super::handover::{FINISHED, LONG_DRAIN, SHORT_DRAIN, TOOK_CHARGE};
+use super::stage::{Run, Stage};
+use crate::steady::during;
+
+#[test]
+fn an_upgrade_loses_no_flow_and_a_rollback_no_new_connection() -> Result<()> {
+    Stage::run(Network::Routed, |stage| stage.upgrade_and_roll_back(&[]))
+}
+
+#[test]
+fn so_it_is_with_acceleration() -> Result<()> {
+    Stage::run(Network::Routed, |stage| {
+        stage.upgrade_and_roll_back(&["--accelerate"])
+    })
+}
+
+#[test]
+fn so_it_is_in_an_overlay() -> Result<()> {
+    Stage::run(Network::Overlay, |stage| stage.upgrade_and_roll_back(&[]))
+}
+
+/// There the release's flows from the node depend on its routes and routing rules.
+#[test]
+fn so_it_is_without_a_default_route() -> Result<()> {
+    Stage::run(Network::Routed, |stage| {
+        for family in Family::ALL {
+            let ip = if family == Family::V4 {
+                "ip -4"
+            } else {
+                "ip -6"
+            };
+            let (outside, router) = (address::outside()[family], stage.lab.router.address[family]);
+            (stage.node.host).run(&format!("{ip} route add {outside} via {router}"))?;
+            stage.node.host.run(&format!("{ip} route delete default"))?;
+        }
+        stage.upgrade_and_roll_back(&[])
+    })
+}
+
+impl Stage<'_> {
+    fn upgrade_and_roll_back(&self, flags: &[&str]) -> Result<()> {
+        let run = self.upgrade(flags).context("upgrading")?;
+        self.expect_the_releases_routes_to_go()?;
+        self.roll_back(run, flags).context("rolling back")
+    }
+
+    fn release_command(&self, flags: &[&str]) -> Result<Command> {
+        let mut command = Host::command(paths::released_shunt());
+        command.args(self.command(flags)?.get_args());
+        Ok(command)
+    }
+
+    fn start_release(&self, flags: &[&str]) -> Result<Run> {
+        self.spawn(&mut self.release_command(flags)?)?.serving()
+    }
+
+    fn upgrade(&self, flags: &[&str]) -> Result<Run> {
+        const OPENED: &str = "shunt_flows_opened_total";
+        let sticky = self.add_sticky_service()?;
+        let release = self.start_release(flags)?;
+        let (first_choices, datagrams) = (self.choices(&sticky)?, self.unconnected_flows()?);
+        let (old_programs, lasting) = (self.attached_programs()?, self.lasting_maps()?);
+        ensure!(
+            !self.routes_of_the_release()?.is_empty(),
+            "it has no routes"
+        );
+        let is_unchanged = || {
+            datagrams.iter().try_for_each(|(dial, flow, first)| {
+                let answer = flow
+                    .ask()
+                    .with_context(|| format!("unconnected {dial:?}"))?;
+                ensure!(answer == *first, "{dial:?}: {first:?} became {answer:?}");
+                Ok(())
+            })
+        };
+        let mut upgraded = None;
+        let work = || {
+            let opened = release.agent.metrics()?.get(OPENED)?;
+            drop(release);
+            for step in ["converting it", "made the map"] {
+                let mut command = self.command(&[flags, &["-v2"]].concat())?;
+                // A kill that comes late leaves that step done, and the next agent with none to log.
+                let is_time = |log: &str| log.contains(step) || log.contains(": attached ");
+                self.spawn(&mut command)?.kill_when(is_time)?;
+            }
+            let run =
+                upgraded.insert(self.start(&[flags, &["--iptables-sync-period=1s"]].concat())?);
+            let new_programs = self.attached_programs()?;
+            ensure!(
+                old_programs.is_disjoint(&new_programs),
+                "old programs remain"
+            );
+            ensure!(self.lasting_maps()? == lasting, "a map was replaced");
+            ensure!(
+                run.agent.metrics()?.get(OPENED)? >= opened,
+                "the counters were reset"
+            );
+            ensure!(
+                self.choices(&sticky)? == first_choices,
+                "a client lost its backend"
+            );
+            // By then it has removed whatever it takes for unused.
+            let checks = || run.agent.metrics()?.get("shunt_checks_total");
+            let goal = checks()? + 2;
+            eventually("two sync periods have passed", || {
+                ensure!(checks()? >= goal);
+                Ok(())
+            })
+        };
+        self.under_traffic(|| during(is_unchanged, work))?;
+        upgraded.context("no agent was started")
+    }
+
+    /// With the first answer that each has got.
+    fn unconnected_flows(&self) -> Result<Vec<(Dial, Flow, Answer)>> {
+        let open = |dial| {
+            let flow = self.clients.open(dial, &self.service)?;
+            flow.ask().map(|answer| (dial, flow, answer))
+        };
+        Dial::over(Protocol::Udp).into_iter().map(open).collect()
+    }
+
+    /// Its routes to ClusterIPs, and its rules and tables for other frontends.
+    fn routes_of_the_release(&self) -> Result<Vec<String>> {
+        const SIGNS: [&str; 5] = [
+            "metric 21320",
+            "lookup 21321",
+            "lookup 21322",
+            "table 21321",
+            "table 21322",
+        ];
+        let script = "for v in 4 6; do ip -$v route show table all; ip -$v rule; done";
+        let listing = self.node.host.run_with_input("sh", script)?;
+        let is_its = |line: &&str| SIGNS.iter().any(|sign| line.contains(sign));
+        Ok(listing.lines().filter(is_its).map(Into::into).collect())
+    }
+
+    /// Its flows have no sockets any more, and are spared the minutes until they expire.
+    fn expect_the_releases_routes_to_go(&self) -> Result<()> {
+        for service in ["web", "sticky"] {
+            commands::text(
+                &self.node.host,
+                &format!("flows --delete default/{service}"),
+            )?;
+        }
+        eventually("the release's routes are gone", || {
+            let left = self.routes_of_the_release()?;
+            ensure!(left.is_empty(), "{}", left.join("\n"));
+            Ok(())
+        })?;
+        self.expect_served(Dial::all())
+    }
+
+    fn roll_back(&self, upgraded: Run, flags: &[&str]) -> Result<()> {
+        let list = "for pin in $(find hooks -type f); do bpftool --json link show pinned $pin | jq .id; done";
+        let (hooks, programs) = (self.in_state(list)?, self.attached_programs()?);
+        let follow = |server| {
+            self.lab.apply([&self.service.backed_by(&[server])])?;
+            self.clients.wait_for(&self.service, server)
+        };
+        let [near, far] = &self.servers;
+        // No endpoint goes while new connections are being made, since that may cut one short.
+        let mut draining = None;
+        self.under_new_connections(|| {
+            drop(upgraded);
+            let run = draining.insert(self.start_release(&[flags, &[LONG_DRAIN]].concat())?);
+            let log = run.log()?;
+            ensure!(
+                log.contains("cannot adopt") && log.contains(TOOK_CHARGE),
+                "{log}"
+            );
+            Ok(())
+        })?;
+        // The newer state is still attached, and nothing updates its Services.
+        follow(near)?;
+        let mut finished = None;
+        self.under_new_connections(|| {
+            drop(draining);
+            let run = finished.insert(self.start_release(&[flags, &[SHORT_DRAIN]].concat())?);
+            run.wait_for_log(FINISHED)
+        })?;
+        follow(far)?;
+        ensure!(
+            programs.is_disjoint(&self.attached_programs()?),
+            "newer programs remain"
+        );
+        check_all(hooks.lines(), |id| {
+            eventually("the link is gone", || {
+                let shown = self.node.host.run(&format!("bpftool link show id {id}"));
+                ensure!(shown.is_err(), "{shown:?}");
+                Ok(())
+            })
+        })
+    }
+}
