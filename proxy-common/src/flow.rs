@@ -6,7 +6,7 @@
 //! holding a key is what keeps a second flow off that tuple.
 
 use crate::{
-    Address, Endpoint, FlowKey, Half, Protocol, ServiceId, Side, Tally, Tuple,
+    Address, Endpoint, FlowKey, Half, Mac, Marking, Protocol, ServiceId, Side, Tally, Tuple,
     limits::KEYS_PER_FLOW,
 };
 
@@ -48,6 +48,10 @@ pub enum Delivery {
     Reentered,
     /// No Service's flow: it only needed another source port on its way out.
     InPlace,
+    /// Translated at one of the node's own sockets. Egress only counts it, and masquerades it if due.
+    Socket,
+    /// Like [`Self::Routed`], for frames that a bridge would have passed on to another host.
+    Brouted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,8 +84,8 @@ pub struct Flow<A> {
     /// Seconds on the monotonic clock, as is the next.
     pub first_seen: u32,
     pub last_seen: u32,
-    pub requests: Half,
-    pub replies: Half,
+    pub requests: Half<Marking>,
+    pub replies: Half<Mac>,
 }
 
 /// Which of a flow's keys.
@@ -113,14 +117,22 @@ pub enum Translation {
 }
 
 impl<A: Address> Flow<A> {
-    /// Whether the flow began at egress. The stack then sees the frontend, not the backend.
+    /// Whether no ingress sees its requests.
+    pub fn began_at_egress(&self) -> bool {
+        !matches!(
+            self.delivery,
+            Delivery::Routed | Delivery::Bridged | Delivery::Brouted
+        )
+    }
+
+    /// Whether egress translates it whole. The stack then sees the frontend, not the backend.
     pub fn is_caught(&self) -> bool {
-        !matches!(self.delivery, Delivery::Routed | Delivery::Bridged)
+        self.began_at_egress() && self.delivery != Delivery::Socket
     }
 
     /// How many of the table's entries it takes.
     pub fn key_count(&self) -> usize {
-        KEYS_PER_FLOW - usize::from(self.is_caught())
+        KEYS_PER_FLOW - usize::from(self.began_at_egress())
     }
 
     /// Whether packets may skip the stack: one has left by a known device in each direction.
@@ -128,10 +140,10 @@ impl<A: Address> Flow<A> {
         self.requests.exit_device != 0 && self.replies.exit_device != 0
     }
 
-    pub fn half(&self, direction: Direction) -> &Half {
+    pub fn exit_device(&self, direction: Direction) -> u32 {
         match direction {
-            Direction::Request => &self.requests,
-            Direction::Reply => &self.replies,
+            Direction::Request => self.requests.exit_device,
+            Direction::Reply => self.replies.exit_device,
         }
     }
 
@@ -167,12 +179,12 @@ impl<A: Address> Flow<A> {
         }
     }
 
-    /// Writes one of its keys. A caught flow has none for requests, which egress finds in the stack.
+    /// Writes one of its keys. A flow that began at egress has none for requests on the wire.
     #[inline]
     #[must_use]
     pub fn write_key(&self, which: Key, key: &mut FlowKey<A>) -> bool {
         let (side, from, to) = match which {
-            Key::Request if self.is_caught() => return false,
+            Key::Request if self.began_at_egress() => return false,
             Key::Request => (Side::Wire, self.client.parts(), self.frontend.parts()),
             Key::Stack => (
                 Side::Stack,
@@ -218,7 +230,11 @@ impl<A: Address> Flow<A> {
             }
             (Direction::Reply, _) => {
                 *near = self.client;
-                *far = self.frontend;
+                *far = if self.delivery == Delivery::Socket {
+                    self.backend
+                } else {
+                    self.frontend
+                };
             }
         }
     }
@@ -255,8 +271,8 @@ pub(crate) mod tests {
             first_device: 2,
             first_seen: 1000,
             last_seen: 1000,
-            requests: Half::SILENT,
-            replies: Half::SILENT,
+            requests: Half::silent(Marking::NONE),
+            replies: Half::silent(Mac::NONE),
         }
     }
 

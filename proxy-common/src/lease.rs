@@ -8,6 +8,8 @@
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
 pub struct Lease {
+    /// Until this second, an agent is known to follow the node's changes.
+    pub alive_until: u32,
     /// Until this second, no rule ahead of destination NAT tells a frontend from its backend, so a
     /// first packet needs no probe.
     pub skip_probes_until: u32,

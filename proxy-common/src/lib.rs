@@ -24,10 +24,12 @@ pub mod limits;
 mod node;
 mod policy;
 mod ports;
+pub mod probe;
 mod protocol;
 pub mod sctp;
 mod service;
 pub mod slot;
+pub mod socket;
 mod trace;
 pub mod traffic;
 mod tuple;
@@ -40,10 +42,13 @@ pub use checksum::Sum;
 pub use counters::{Counters, FlowEvent, Path, Refusal};
 pub use flow::{Candidate, Delivery, Direction, Flow, Key, Origin, Translation};
 pub use lease::Lease;
-pub use lifecycle::{Closing, Half, IdleLimits, Phase, Segment, Sighting};
-pub use node::{AgentRecord, Device, Facing, Mac, NodeAddress, PodTest, Settings};
+pub use lifecycle::{Closing, Half, IdleLimits, Marking, Phase, Segment, Sighting};
+pub use node::{
+    AgentRecord, Device, Facing, Hooks, KernelLayout, Mac, NodeAddress, PodTest, Settings,
+};
 pub use policy::{Client, Treatment};
 pub use ports::PortPool;
+pub use probe::Probing;
 pub use protocol::Protocol;
 pub use service::{
     Backend, BackendKey, ClusterIpOwner, Condition, EndpointKey, EndpointState, Frontend,

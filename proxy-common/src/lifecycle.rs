@@ -48,25 +48,43 @@ pub enum Closing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
-pub struct Half {
+pub struct Half<T> {
     /// Of the sender's SYN.
     pub initial_sequence: u32,
     /// The device that a packet left by, unchanged by the stack. Zero unless accelerated.
     pub exit_device: u32,
-    /// The sender's, where frames are bridged to it.
-    pub mac: Mac,
+    /// A [`Marking`] for requests. For replies the sender's [`Mac`], where frames are bridged to it.
+    pub extra: T,
     /// Whether the sender has shown that it hears the other end.
     pub answered: bool,
     pub closing: Closing,
 }
 
-impl Half {
-    pub const SILENT: Self = Self {
-        initial_sequence: 0,
-        exit_device: 0,
-        mac: Mac::NONE,
-        answered: false,
-        closing: Closing::Open,
+impl<T> Half<T> {
+    pub const fn silent(extra: T) -> Self {
+        Self {
+            initial_sequence: 0,
+            exit_device: 0,
+            extra,
+            answered: false,
+            closing: Closing::Open,
+        }
+    }
+}
+
+/// The mark that prerouting gave a flow's probe, with which each of its requests enters the stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C, packed(2))]
+pub struct Marking {
+    pub mark: u32,
+    padding: u16,
+}
+
+impl Marking {
+    pub const NONE: Self = Self {
+        mark: 0,
+        padding: 0,
     };
 }
 
@@ -248,14 +266,14 @@ impl<A: Address> Flow<A> {
             && !(self.replies.answered && self.replies.initial_sequence == segment.sequence);
         if is_news {
             self.replies.initial_sequence = segment.sequence;
-            self.replies.mac = sighting.source_mac;
+            self.replies.extra = sighting.source_mac;
             self.replies.answered = true;
         }
         is_news
     }
 }
 
-impl Half {
+impl<T> Half<T> {
     fn observe(&mut self, sighting: &Sighting) -> bool {
         let closing = if sighting.segment.has(Segment::RST) {
             Closing::Reset

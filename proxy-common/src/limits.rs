@@ -29,6 +29,9 @@ pub const TURNS: usize = 1 << 17;
 /// For the traces that `shunt trace` has yet to read.
 pub const TRACE_BYTES: usize = 1 << 18;
 
+/// Ports that several of the node's own sockets may be connected from.
+pub const SHARED_PORTS: usize = 1 << 10;
+
 pub const DEVICES: usize = 1 << 14;
 pub const NODE_ADDRESSES: usize = 1 << 14;
 

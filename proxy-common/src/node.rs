@@ -1,8 +1,8 @@
 //! What the programs know of the node: its devices and its settings.
 
-use crate::{IdleLimits, Ipv4, Ipv6, Label, PortPool};
+use crate::{IdleLimits, Ipv4, Ipv6, Label, PortPool, Probing};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C, align(2))]
 pub struct Mac {
@@ -26,6 +26,19 @@ pub enum Facing {
     Other,
 }
 
+/// Which of shunt's tc programs a device has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u8)]
+pub enum Hooks {
+    /// None, or none at egress, so that no reply could be restored there.
+    Incomplete,
+    /// All, and nobody else has a program at its ingress.
+    Alone,
+    /// All, with other people's between the early and the late one.
+    Shared,
+}
+
 /// Stored under the device's index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
@@ -46,7 +59,8 @@ pub struct Device {
     pub brings_pods: bool,
     /// Whether the device may take a packet's outer destination from its route, as IPIP does.
     pub needs_route: bool,
-    pub padding: [u8; 2],
+    pub hooks: Hooks,
+    pub padding: u8,
     pub mtu: u32,
 }
 
@@ -94,7 +108,26 @@ pub struct Settings<A> {
     /// Whether a Service without endpoints is as in kube-proxy's iptables mode: rejected whatever
     /// the source ranges say, and its external addresses not claimed from the node's own sockets.
     pub like_iptables: bool,
-    pub padding: [u8; 2],
+    pub probing: Probing,
+    /// Whether netfilter, and so kube-proxy, meets the frames that only cross a bridge.
+    pub bridge_netfilter: bool,
+    /// The source that the node's own sockets would get by the default route.
+    pub default_source: A,
+    /// How many outbound IPsec policies the agent knows of, in both families.
+    pub ipsec_policies: u32,
+    pub padding: u32,
+}
+
+/// Where the running kernel keeps what no helper tells. All zeros if that is not known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct KernelLayout {
+    /// The offset of `dev` in `sk_buff`.
+    pub skb_device: u32,
+    /// Of `nd_net` in `net_device`.
+    pub device_net: u32,
+    /// Of `xfrm.policy_count[XFRM_POLICY_OUT]` in `net`.
+    pub net_ipsec_policies: u32,
 }
 
 /// What the last agent has left for `shunt status`. Times are Unix seconds, and zero for never.
@@ -109,4 +142,4 @@ pub struct AgentRecord {
     pub last_contact: u64,
 }
 
-const _: () = assert!(size_of::<Device>() == 40 && size_of::<Settings<Ipv6>>() == 72);
+const _: () = assert!(size_of::<Device>() == 40 && size_of::<Settings<Ipv6>>() == 96);

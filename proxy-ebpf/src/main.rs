@@ -1,6 +1,6 @@
 //! shunt's kernel programs.
 //!
-//! [`hooks`] holds the three pipelines: tc ingress, tc egress and XDP. They read and change frames
+//! [`hooks`] holds the pipelines: tc ingress, tc egress, XDP and the node's sockets. They read and change frames
 //! through [`packet`], and learn from [`flows`] what a packet is. All of it is generic over the IP
 //! family. [`observe`] counts and traces, and [`kernel`] holds all `unsafe` code.
 //!
@@ -26,15 +26,16 @@ mod scratch;
 
 use aya_ebpf::{
     bindings::xdp_action::XDP_PASS,
-    macros::{classifier, xdp},
-    programs::{TcContext, XdpContext},
+    macros::{cgroup_sock_addr, classifier, xdp},
+    programs::{SockAddrContext, TcContext, XdpContext},
 };
 use network_types::eth::EthHdr;
 use proxy_common::handover::{Role, Standing};
 
 use crate::{
-    hooks::handover,
-    kernel::{Skb, Verdict, XdpFrame, succession::Stance},
+    flows::dial::Verb,
+    hooks::{handover, socket},
+    kernel::{Skb, Verdict, XdpFrame, socket::Call, succession::Stance},
 };
 
 #[expect(clippy::cast_possible_truncation, reason = "it is 14")]
@@ -94,6 +95,28 @@ fn shunt_pass_in(context: TcContext) -> i32 {
 #[classifier]
 fn shunt_pass(_: TcContext) -> i32 {
     Verdict::CONTINUE.into()
+}
+
+/// Each cgroup hook comes twice: for addresses of IPv4's form, and of IPv6's.
+macro_rules! socket_programs {
+    ($($name:ident: $hook:ident, $wide:literal, $run:path $(, $verb:path)?;)*) => {$(
+        #[cgroup_sock_addr($hook)]
+        #[inline(always)]
+        fn $name(context: SockAddrContext) -> i32 {
+            $run(Call::<$wide>::new(context) $(, $verb)?)
+        }
+    )*};
+}
+
+socket_programs! {
+    shunt_connect4: connect4, false, socket::dial, Verb::Connect;
+    shunt_connect6: connect6, true, socket::dial, Verb::Connect;
+    shunt_sendmsg4: sendmsg4, false, socket::dial, Verb::Send;
+    shunt_sendmsg6: sendmsg6, true, socket::dial, Verb::Send;
+    shunt_recvmsg4: recvmsg4, false, socket::show;
+    shunt_recvmsg6: recvmsg6, true, socket::show;
+    shunt_peer4: getpeername4, false, socket::show;
+    shunt_peer6: getpeername6, true, socket::show;
 }
 
 #[panic_handler]

@@ -119,9 +119,10 @@ fn describe<A: Family>(scratch: &mut Scratch<A>) {
     trace.service = flow.service;
     (trace.phase, trace.is_answered) = (flow.phase(), flow.replies.answered);
     (trace.delivery, trace.origin) = (flow.delivery, scratch.origin);
-    (trace.frontend_kind, trace.client_kind) = (scratch.frontend.kind, scratch.client);
-    trace.local_only = scratch.treatment.local_only;
-    trace.by_affinity = scratch.choice.by_affinity;
+    let selection = &scratch.selection;
+    (trace.frontend_kind, trace.client_kind) = (selection.frontend.kind, selection.client_kind);
+    trace.local_only = selection.treatment.local_only;
+    trace.by_affinity = selection.choice.by_affinity;
 }
 
 #[inline(always)]

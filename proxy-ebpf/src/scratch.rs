@@ -3,13 +3,11 @@
 //! It lives in a per-CPU map: IPv6 flows would not fit the stack, and the verifier, which tracks
 //! every stack slot but no map value, can merge paths that differ only here.
 
-use proxy_common::{
-    Client, Flow, FlowKey, Frontend, FrontendKey, Refusal, Sighting, Trace, Treatment, Tuple,
-};
+use proxy_common::{Flow, FlowKey, Sighting, Trace, Tuple};
 
 use crate::{
-    flows::{Choice, Claim, Elsewhere, Origin, Passage, Seen},
-    hooks::{hops::Hops, shared::Chains},
+    flows::{Claim, Crossing, Elsewhere, Opening, Origin, Passage, Seen, Selection},
+    hooks::{hops::Hops, ipsec::Ipsec, shared::Chains},
     kernel::{Clock, Route},
     packet::{Network, Packet, RateLimit},
 };
@@ -24,6 +22,8 @@ pub struct Scratch<A> {
     pub sighting: Sighting,
     pub origin: Origin,
     pub bystander: Seen,
+    /// At ingress: whether the packet has waited for a probe through prerouting.
+    pub is_judged: bool,
     /// For the lookup that is under way.
     pub key: FlowKey<A>,
     /// What the packet's tuple is to become.
@@ -34,13 +34,10 @@ pub struct Scratch<A> {
     pub other: Flow<A>,
     /// The header that an ICMP error quotes.
     pub quoted: Network<A>,
-    pub client: Client,
-    pub treatment: Treatment,
-    pub frontend_key: FrontendKey<A>,
-    pub frontend: Frontend,
-    /// Set if the packet is not for `frontend`, but shares its fate.
-    pub dead_end: Option<Refusal>,
-    pub choice: Choice<A>,
+    pub selection: Selection<A>,
+    pub opening: Opening,
+    /// Of a frontend's first packet at ingress.
+    pub crossing: Crossing,
     pub claim: Claim,
     pub route: Route,
     pub trace: Trace<A>,
@@ -48,6 +45,7 @@ pub struct Scratch<A> {
     pub errand: Flow<A>,
     /// These outlast a packet too.
     pub icmp_rate: RateLimit,
+    pub ipsec: Ipsec,
     pub chains: Chains,
     pub elsewhere: Elsewhere<A>,
     pub hops: Hops<A>,

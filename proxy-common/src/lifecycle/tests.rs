@@ -163,8 +163,11 @@ proptest! {
                 prop_assert_eq!(flow, before);
                 prop_assert!(!flow.is_superseded_by(direction, &sighting.segment));
             }
-            let other = if request { Reply } else { Request };
-            prop_assert_eq!(flow.half(other), before.half(other));
+            if request {
+                prop_assert_eq!(flow.replies, before.replies);
+            } else {
+                prop_assert_eq!(flow.requests, before.requests);
+            }
         }
     }
 }

@@ -3,10 +3,10 @@
 
 use proxy_common::{Affinity, AffinityKey, EndpointKey, Flow};
 
+use super::{Origin, Selection};
 use crate::{
     kernel::maps::{Insert, Table, current},
     packet::Family,
-    scratch::Scratch,
 };
 
 #[inline(always)]
@@ -16,22 +16,22 @@ fn find<'a, A: Family>(key: &AffinityKey<A>) -> Option<&'a mut Affinity<A>> {
         .or_else(|| A::new_affinity().entry(key))
 }
 
-/// Gives the flow the client's last backend, if that is recent and still among the client's choices.
+/// Chooses the client's last backend, if that is recent and still among the client's choices.
 #[inline(never)]
-pub(super) fn recall<A: Family>(scratch: &mut Scratch<A>, seconds: u32) -> bool {
-    let service = scratch.frontend.service;
-    let Some(affinity) = find(&AffinityKey::new(scratch.flow.client.address, service)) else {
+pub(super) fn recall<A: Family>(selection: &mut Selection<A>, seconds: u32) -> bool {
+    let service = selection.frontend.service;
+    let Some(affinity) = find(&AffinityKey::new(selection.client.address, service)) else {
         return false;
     };
-    if affinity.has_lapsed(scratch.sighting.now, seconds) {
+    if affinity.has_lapsed(selection.now, seconds) {
         return false;
     }
-    scratch.flow.backend = affinity.backend;
-    let Some(state) = A::endpoints().entry(&EndpointKey::new(service, scratch.flow.backend)) else {
+    selection.backend = affinity.backend;
+    let Some(state) = A::endpoints().entry(&EndpointKey::new(service, selection.backend)) else {
         return false;
     };
-    scratch.choice.is_local = state.local;
-    if scratch.treatment.local_only {
+    selection.choice.is_local = state.local;
+    if selection.treatment.local_only {
         state.in_local_set
     } else {
         state.in_cluster_set
@@ -39,14 +39,19 @@ pub(super) fn recall<A: Family>(scratch: &mut Scratch<A>, seconds: u32) -> bool 
 }
 
 #[inline(never)]
-pub(super) fn remember<A: Family>(flow: &mut Flow<A>) {
-    flow.has_affinity = true;
-    let key = AffinityKey::new(flow.client.address, flow.service);
+pub(super) fn remember<A: Family>(selection: &Selection<A>) {
+    let key = AffinityKey::new(selection.client.address, selection.frontend.service);
+    let new = Affinity {
+        backend: selection.backend,
+        last_used: selection.now,
+    };
     match find(&key) {
         // In place, since a lookup can miss an entry that is being replaced.
-        Some(affinity) if affinity.backend == flow.backend => affinity.last_used = flow.last_seen,
-        _ if A::affinity().contains(&key) => _ = A::affinity().put(&key, &of(flow)),
-        _ => _ = A::new_affinity().put(&key, &of(flow)),
+        Some(affinity) if affinity.backend == new.backend => affinity.last_used = new.last_used,
+        // The node is known to exist.
+        _ if (selection.origin == Origin::Node || A::affinity().contains(&key))
+            && A::affinity().put(&key, &new) == Insert::Done => {}
+        _ => _ = A::new_affinity().put(&key, &new),
     }
 }
 

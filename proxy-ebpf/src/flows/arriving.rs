@@ -1,19 +1,20 @@
 //! What a packet is at ingress and in XDP.
 
-use proxy_common::{Delivery, Direction, Protocol, Role, Side};
+use proxy_common::{Delivery, Direction, Hooks, Protocol, Role, ServiceId, Side};
 
 use super::{
-    Origin, Outcome, Passing, bystander,
+    Opening, Origin, Outcome, Passing, bridging, bystander,
     elsewhere::has_become_frontend,
     known::{continues, is_known_on_wire, may_open},
+    lease,
     open::open,
     passage, service,
     table::{self, Displace},
 };
 use crate::{
     kernel::{
-        Frame, LOOPBACK,
-        maps::{Table, forget},
+        Frame, LOOPBACK, Route,
+        maps::{self, Table, forget},
         verified_once,
     },
     packet::{Family, Kind, parse, track_fragment},
@@ -37,6 +38,9 @@ pub fn arriving<A: Family>(
     if origin == Origin::Xdp && !scratch.packet.is_plain() {
         return Outcome::Bystander;
     }
+    if scratch.packet.kind == Kind::LaterFragment && may_follow_a_probe(scratch) {
+        return Outcome::Unjudged;
+    }
     track_fragment(scratch, Side::Wire);
     forget(scratch);
     if is_known_on_wire(frame, scratch) {
@@ -44,14 +48,14 @@ pub fn arriving<A: Family>(
     }
     forget(scratch);
     // Whatever arrives on `lo` has just passed its egress, which opens the flows.
-    if !scratch.packet.has_ports() || frame.device() == LOOPBACK {
+    if !scratch.packet.has_ports() || frame.arrival_device() == LOOPBACK {
         return Outcome::Bystander;
     }
     if origin == Origin::Xdp {
         // tc sees what XDP passes on, and does the bookkeeping for bystanders.
         let mid_stream =
             scratch.packet.protocol != Protocol::Udp && !scratch.sighting.segment.is_opening();
-        if mid_stream || !service::find_frontend(scratch) {
+        if mid_stream || !service::find_frontend(scratch) || !may_open_in_xdp(frame, scratch) {
             return Outcome::Bystander;
         }
     }
@@ -60,12 +64,115 @@ pub fn arriving<A: Family>(
     let is_settled = scratch.bystander.role != Role::Unknown
         && !(may_open(scratch) && has_become_frontend(scratch));
     if !is_settled && is_newcomer_at_ingress(scratch, 0) {
+        if scratch.selection.frontend.service != ServiceId::NONE && origin == Origin::Ingress {
+            let outcome = admit(frame, scratch);
+            if outcome != Outcome::Opened {
+                return outcome;
+            }
+        }
+        scratch.opening = Opening::Plain;
         return open(frame, scratch);
     }
     if origin == Origin::Ingress && scratch.bystander.cleared {
         passage::announce(frame, scratch, ip_offset, Passing::Bystander);
     }
     Outcome::Bystander
+}
+
+/// For a frontend's first packet under tc. [`Outcome::Opened`] lets it have a flow.
+#[inline(never)]
+fn admit<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Outcome {
+    let now = scratch.sighting.now;
+    scratch.crossing = bridging::at_ingress::<A>(frame);
+    if scratch.crossing == bridging::Crossing::Unseen
+        || lease::yields_to_kube_proxy(frame.context(), now)
+    {
+        Outcome::Bystander
+    } else if !scratch.is_judged && lease::needs_probe::<A>(now) {
+        Outcome::Unjudged
+    } else {
+        Outcome::Opened
+    }
+}
+
+/// XDP may open a flow only if nothing between it and the exit could stop the first packet.
+#[inline(never)]
+fn may_open_in_xdp<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
+    let device = frame.device();
+    let is_unfiltered = lease::may_open_past_stack(scratch.sighting.now)
+        && (maps::devices.entry(&device)).is_some_and(|device| device.hooks == Hooks::Alone);
+    if !is_unfiltered {
+        return false;
+    }
+    // The reverse-path filter would ask this.
+    scratch.target = scratch.packet.tuple.reversed();
+    let (protocol, back) = (scratch.packet.protocol, &scratch.target);
+    let reach = (scratch.route).look_up(frame, device, protocol, back, Route::ANY_LENGTH);
+    reach.has_device() && scratch.route.device() == device
+}
+
+/// Whether a later fragment's flow may be about to open, once its first's probe has been judged.
+#[inline(never)]
+fn may_follow_a_probe<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    !scratch.is_judged
+        && lease::needs_probe::<A>(scratch.sighting.now)
+        && !table::find(scratch, Side::Wire)
+        && service::find_frontend(scratch)
+}
+
+/// Why ingress would change a packet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Claimant {
+    /// It would not.
+    Nobody,
+    /// It is an early fragment, so that nobody can tell yet.
+    Unknown,
+    Flow,
+    /// It is for a frontend, and has no flow.
+    Frontend,
+}
+
+/// Reads a packet off the wire, and changes no flow.
+#[inline(never)]
+pub fn claimant<A: Family>(
+    frame: impl Frame,
+    scratch: &mut Scratch<A>,
+    ip_offset: u16,
+) -> Claimant {
+    scratch.origin = Origin::Ingress;
+    if parse(frame, scratch, ip_offset, Side::Wire).is_none() {
+        return Claimant::Nobody;
+    }
+    match scratch.packet.kind {
+        Kind::EarlyFragment => return Claimant::Unknown,
+        Kind::Other | Kind::IcmpRedirect => return Claimant::Nobody,
+        _ => {}
+    }
+    if table::find(scratch, Side::Wire) {
+        let flow = &scratch.flow;
+        let is_changed = scratch.sighting.direction == Direction::Request
+            || (flow.delivery != Delivery::Reentered && flow.stack_tuple() != flow.backend_tuple());
+        return if is_changed {
+            Claimant::Flow
+        } else {
+            Claimant::Nobody
+        };
+    }
+    let could_open = scratch.packet.protocol == Protocol::Udp
+        || scratch.sighting.segment.is_opening()
+        || scratch.packet.kind == Kind::LaterFragment;
+    if !could_open || scratch.packet.kind == Kind::IcmpError || !service::find_frontend(scratch) {
+        return Claimant::Nobody;
+    }
+    bystander::recognize(scratch);
+    if scratch.bystander.role == Role::Answerer
+        || bridging::at_ingress::<A>(frame) == bridging::Crossing::Unseen
+    {
+        Claimant::Nobody
+    } else {
+        Claimant::Frontend
+    }
 }
 
 /// Whether a packet off the wire is a reply that ingress must change.
@@ -99,7 +206,7 @@ pub fn is_request_to_the_node<A: Family>(
 ) -> bool {
     scratch.origin = Origin::Ingress;
     // If a first fragment has taken the detour, it is egress that knows the later ones' ports.
-    if frame.device() == LOOPBACK
+    if frame.arrival_device() == LOOPBACK
         || parse(frame, scratch, ip_offset, Side::Stack).is_none()
         || !scratch.packet.has_tuple()
         || !A::addresses().contains(&scratch.packet.network.destination)

@@ -7,14 +7,14 @@ use proxy_common::{
     algorithm::{place_among, place_of},
 };
 
+use super::Selection;
 use crate::{
     kernel::{
         atomic,
         maps::{self, Table},
-        random, repeat, verified_once,
+        random, repeat,
     },
     packet::Family,
-    scratch::Scratch,
 };
 
 /// Least-connections compares all backends of a set up to this size, and otherwise so many at random.
@@ -32,15 +32,11 @@ pub struct Lightest<A> {
     open: u64,
 }
 
-verified_once! {
-    /// Sets the slot of `scratch.choice.key`. Fails if the list was freed meanwhile.
-    pub(super) fn pick_slot as shunt_balance_v4, shunt_balance_v6 = |scratch, _| pick(scratch).is_some()
-}
-
-#[inline(always)]
-fn pick<A: Family>(scratch: &mut Scratch<A>) -> Option<()> {
-    let (choice, client) = (&scratch.choice, &scratch.flow.client);
-    let (skipped, length) = if scratch.treatment.local_only {
+/// Sets the slot of `selection.choice.key`. Fails if the list was freed meanwhile.
+#[inline(never)]
+pub(super) fn pick_slot<A: Family>(selection: &mut Selection<A>) -> Option<()> {
+    let (choice, client) = (&selection.choice, &selection.client);
+    let (skipped, length) = if selection.treatment.local_only {
         (
             choice.service.cluster_schedule,
             choice.service.local_schedule,
@@ -50,30 +46,30 @@ fn pick<A: Family>(scratch: &mut Scratch<A>) -> Option<()> {
     };
     let places = if length == 0 { choice.count } else { length };
     let place = match choice.service.algorithm {
-        Algorithm::RoundRobin if let Some(turn) = turn(scratch) => {
+        Algorithm::RoundRobin if let Some(turn) = turn(selection) => {
             u32::try_from(atomic::fetch_add(turn, 1).checked_rem(places.into())?).ok()?
         }
         Algorithm::Maglev => place_of(client.address, client.port, places),
         Algorithm::SourceHash => place_of(client.address, 0, places),
         _ => place_among(places, random()),
     };
-    scratch.choice.key.slot = if length == 0 {
-        scratch.choice.first + place
+    selection.choice.key.slot = if length == 0 {
+        selection.choice.first + place
     } else {
-        scheduled(scratch, skipped + place)?
+        scheduled(selection, skipped + place)?
     };
-    maps::forget(scratch);
-    if scratch.choice.service.algorithm == Algorithm::LeastConnections {
-        seek_lightest(scratch);
+    maps::forget(selection);
+    if selection.choice.service.algorithm == Algorithm::LeastConnections {
+        seek_lightest(selection);
     }
     Some(())
 }
 
 #[inline(always)]
-fn scheduled<A: Family>(scratch: &Scratch<A>, place: u32) -> Option<u32> {
+fn scheduled<A: Family>(selection: &Selection<A>, place: u32) -> Option<u32> {
     let key = ScheduleKey {
-        service: scratch.choice.key.service,
-        generation: scratch.choice.key.generation,
+        service: selection.choice.key.service,
+        generation: selection.choice.key.generation,
         page: (place as usize / SchedulePage::LENGTH).try_into().ok()?,
     };
     let page = maps::to_schedules.entry(&key)?;
@@ -83,8 +79,8 @@ fn scheduled<A: Family>(scratch: &Scratch<A>, place: u32) -> Option<u32> {
 
 /// `None` if the map is full.
 #[inline(always)]
-fn turn<'a, A: Family>(scratch: &Scratch<A>) -> Option<&'a mut u64> {
-    let service = &scratch.choice.key.service;
+fn turn<'a, A: Family>(selection: &Selection<A>) -> Option<&'a mut u64> {
+    let service = &selection.choice.key.service;
     let turns = maps::to_turns.entry(service).or_else(|| {
         // Or every node would begin with the same backend.
         let start = u64::from(random());
@@ -95,7 +91,7 @@ fn turn<'a, A: Family>(scratch: &Scratch<A>) -> Option<&'a mut u64> {
         maps::to_turns.insert_new(service, &first);
         maps::to_turns.entry(service)
     })?;
-    Some(if scratch.treatment.local_only {
+    Some(if selection.treatment.local_only {
         &mut turns.local
     } else {
         &mut turns.cluster
@@ -105,17 +101,17 @@ fn turn<'a, A: Family>(scratch: &Scratch<A>) -> Option<&'a mut u64> {
 /// The weighted draw that is already made stands, unless another backend would still have no more
 /// connections for its weight. In a large set, the last winner competes too, so that a new backend, once found, fills up.
 #[inline(always)]
-fn seek_lightest<A: Family>(scratch: &mut Scratch<A>) {
-    let is_large = scratch.choice.count > SAMPLE;
-    if is_large && let Some(last) = turn(scratch) {
-        scratch.choice.lightest.last = (*last & 0xffff_ffff) as u32;
+fn seek_lightest<A: Family>(selection: &mut Selection<A>) {
+    let is_large = selection.choice.count > SAMPLE;
+    if is_large && let Some(last) = turn(selection) {
+        selection.choice.lightest.last = (*last & 0xffff_ffff) as u32;
     }
-    let lightest = &mut scratch.choice.lightest;
-    (lightest.slot, lightest.start) = (scratch.choice.key.slot, random() >> 1);
+    let lightest = &mut selection.choice.lightest;
+    (lightest.slot, lightest.start) = (selection.choice.key.slot, random() >> 1);
     // Anything is lighter than that.
     (lightest.open, lightest.weight) = (1, 0);
     repeat(SAMPLE + 2, |step| {
-        let choice = &mut scratch.choice;
+        let choice = &mut selection.choice;
         let index = match step {
             _ if step > choice.count => return Break(()),
             0 => choice.key.slot.wrapping_sub(choice.first),
@@ -124,25 +120,25 @@ fn seek_lightest<A: Family>(scratch: &mut Scratch<A>) {
             _ => random(),
         };
         choice.key.slot = choice.first + index.checked_rem(choice.count).unwrap_or(0);
-        weigh(scratch);
+        weigh(selection);
         Continue(())
     });
-    scratch.choice.key.slot = scratch.choice.lightest.slot;
-    if scratch.choice.count > SAMPLE
-        && let Some(last) = turn(scratch)
+    selection.choice.key.slot = selection.choice.lightest.slot;
+    if selection.choice.count > SAMPLE
+        && let Some(last) = turn(selection)
     {
-        *last = scratch
+        *last = selection
             .choice
             .key
             .slot
-            .wrapping_sub(scratch.choice.first)
+            .wrapping_sub(selection.choice.first)
             .into();
     }
 }
 
 #[inline(always)]
-fn weigh<A: Family>(scratch: &mut Scratch<A>) {
-    let (key, lightest) = (&scratch.choice.key, &mut scratch.choice.lightest);
+fn weigh<A: Family>(selection: &mut Selection<A>) {
+    let (key, lightest) = (&selection.choice.key, &mut selection.choice.lightest);
     let Some(backend) = A::backends().entry(key) else {
         return;
     };

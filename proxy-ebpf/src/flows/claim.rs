@@ -58,8 +58,8 @@ pub(super) fn claim<A: Family>(scratch: &mut Scratch<A>) -> Claimed {
     let (claim, flow) = (&mut scratch.claim, &scratch.flow);
     let is_clash = flow.service == ServiceId::NONE;
     claim.seed = random();
-    claim.stack_clashed = is_clash && !flow.is_caught();
-    claim.wire_clashed = is_clash && flow.is_caught();
+    claim.stack_clashed = is_clash && !flow.began_at_egress();
+    claim.wire_clashed = is_clash && flow.began_at_egress();
     claim.result = Claimed::NoPort;
     repeat(PortPool::ATTEMPTS, |attempt| {
         if choose_ports(scratch, attempt) {
@@ -98,8 +98,8 @@ fn choose_ports<A: Family>(scratch: &mut Scratch<A>, attempt: u32) -> bool {
     if attempt == 0 {
         return !has_a_bystanders_tuple(scratch);
     }
-    // A caught flow's stack tuple is the packet's own, and was just found free.
-    if !flow.is_caught() && is_taken(scratch, Side::Stack, attempt) {
+    // At egress the stack tuple is the packet's own, and was just found free.
+    if !flow.began_at_egress() && is_taken(scratch, Side::Stack, attempt) {
         scratch.claim.stack_clashed = true;
         return false;
     }
@@ -117,7 +117,7 @@ fn has_a_bystanders_tuple<A: Family>(scratch: &mut Scratch<A>) -> bool {
         return true;
     }
     let flow = &scratch.flow;
-    if flow.is_caught() || flow.stack_tuple() == scratch.target {
+    if flow.began_at_egress() || flow.stack_tuple() == scratch.target {
         return false;
     }
     scratch.target = flow.stack_tuple();
@@ -176,9 +176,9 @@ fn insert<A: Family>(scratch: &mut Scratch<A>, is_first: bool) -> ControlFlow<()
         _ if inserted == Insert::Failed => scratch.claim.result = Claimed::NoMemory,
         // The holder may be one that gives way.
         Key::Reply if is_first => {}
-        Key::Stack if is_first && !flow.is_caught() => {}
+        Key::Stack if is_first && !flow.began_at_egress() => {}
         Key::Reply => scratch.claim.wire_clashed = true,
-        Key::Stack if !flow.is_caught() => scratch.claim.stack_clashed = true,
+        Key::Stack if !flow.began_at_egress() => scratch.claim.stack_clashed = true,
         Key::Stack | Key::Request => {
             scratch.claim.result = Claimed::Lost;
             return Break(());

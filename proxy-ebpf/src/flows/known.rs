@@ -1,8 +1,8 @@
 //! Whether a packet goes on with the flow that it was found under, or could begin one.
 
-use proxy_common::{Direction, Protocol, Role, Side};
+use proxy_common::{Delivery, Direction, Origin, Protocol, Role, Side};
 
-use super::{service, table, way};
+use super::{peers, service, table, way};
 use crate::{
     kernel::{Frame, maps},
     packet::{Family, read_source_mac},
@@ -31,7 +31,8 @@ pub(super) fn continues<A: Family>(
         return true;
     }
     // A request is judged once, at the first hook that it meets.
-    let is_judged = direction == Direction::Reply || side == Side::Wire || scratch.flow.is_caught();
+    let is_judged =
+        direction == Direction::Reply || side == Side::Wire || scratch.flow.began_at_egress();
     let is_over = is_judged
         && if scratch.packet.protocol == Protocol::Udp {
             direction == Direction::Request && !may_udp_stay(frame, scratch)
@@ -57,16 +58,26 @@ pub(super) fn continues<A: Family>(
 #[inline(always)]
 fn may_udp_stay<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
     (scratch.flow.last_seen == scratch.sighting.now || is_still_sound(frame, scratch))
-        && service::still_serves(scratch)
+        && service::still_serves(scratch.flow.service, &scratch.flow.backend)
 }
 
 /// What seldom changes, and is checked once a second.
 #[inline(never)]
 fn is_still_sound<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
-    service::find_frontend(scratch);
-    scratch.frontend.service == scratch.flow.service
-        && !table::is_expired(&scratch.flow, scratch.sighting.now)
-        && (!scratch.flow.masqueraded || way::has_right_source(frame, scratch))
+    let is_by_socket = scratch.origin == Origin::Node && peers::find_dialled(frame, scratch);
+    if !is_by_socket {
+        if scratch.flow.delivery == Delivery::Socket {
+            return false;
+        }
+        service::find_frontend(scratch);
+    }
+    maps::forget(scratch);
+    let flow = &scratch.flow;
+    // Egress sees to the source of any flow that the stack routes.
+    let is_routed_by_us = flow.is_caught() || flow.is_short_cut();
+    scratch.selection.frontend.service == flow.service
+        && !table::is_expired(flow, scratch.sighting.now)
+        && (!(flow.masqueraded && is_routed_by_us) || way::has_right_source(frame, scratch))
 }
 
 /// Whether the packet could be a flow's first. A reply to a flow that the node or a pod opened

@@ -1,19 +1,21 @@
 //! What a packet is at egress.
 
-use proxy_common::{Delivery, Direction, FrontendKind, Refusal, Role, ServiceId, Side};
+use proxy_common::{Delivery, Direction, Facing, FrontendKind, Refusal, Role, ServiceId, Side};
 
 use super::{
-    Origin, Outcome, Seen, bystander,
+    Opening, Origin, Outcome, Seen, bridging, bystander,
     elsewhere::has_become_frontend,
     known::{continues, is_known_on_wire, may_open},
+    lease,
     open::open,
-    service,
+    peers, service,
     table::{self, Displace},
 };
 use crate::{
     kernel::{
         Frame, LOOPBACK, Route, Skb, accelerated,
         maps::{self, Table},
+        socket::Sock,
     },
     packet::{Family, Kind, hold, parse, track_fragment},
     scratch::Scratch,
@@ -23,9 +25,7 @@ use crate::{
 #[inline(always)]
 pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Outcome {
     match read_leaving(skb, scratch, ip_offset) {
-        Outcome::Opened | Outcome::Refused(_) if is_from_subinterface(skb, scratch) => {
-            Outcome::Bystander
-        }
+        Outcome::Opened | Outcome::Refused(_) if is_left_alone(skb, scratch) => Outcome::Bystander,
         Outcome::Opened => match open(skb, scratch) {
             Outcome::Refused(Refusal::NoEndpoints) if is_left_to_the_network(skb, scratch) => {
                 bystander::record(scratch, true);
@@ -49,6 +49,7 @@ fn read_leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -
     } else {
         Origin::Forwarded
     };
+    scratch.opening = Opening::Plain;
     if parse(skb, scratch, ip_offset, Side::Stack).is_none() {
         return Outcome::Unreadable;
     }
@@ -58,11 +59,18 @@ fn read_leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -
     track_fragment(scratch, Side::Stack);
     maps::forget(scratch);
     if scratch.packet.has_tuple() && table::find(scratch, Side::Stack) {
-        if accelerated() && scratch.flow.half(scratch.sighting.direction).exit_device == 0 {
+        if accelerated() && scratch.flow.exit_device(scratch.sighting.direction) == 0 {
             qualify_for_short_cut(skb, scratch);
         }
         if continues(skb, scratch, Side::Stack) {
             return Outcome::Known;
+        }
+    }
+    maps::forget(scratch);
+    if scratch.origin == Origin::Node && scratch.packet.has_ports() && has_peers::<A>(skb) {
+        let outcome = peers::recognize(skb, scratch);
+        if outcome != Outcome::Bystander {
+            return outcome;
         }
     }
     scratch.bystander = Seen::NEVER;
@@ -80,11 +88,28 @@ fn read_leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -
     judge_at_egress(skb, scratch)
 }
 
+#[inline(always)]
+fn has_peers<A: Family>(skb: Skb) -> bool {
+    skb.socket().and_then(Sock::peers::<A>).is_some()
+}
+
+/// For a packet that would get a flow or be refused.
+#[inline(never)]
+fn is_left_alone<A: Family>(skb: Skb, scratch: &Scratch<A>) -> bool {
+    let is_new_to_a_service = scratch.opening == Opening::Plain
+        && scratch.selection.frontend.service != ServiceId::NONE
+        && may_open(scratch);
+    is_from_subinterface(skb, scratch)
+        || bridging::has_passed_unseen::<A>(skb)
+        || (is_new_to_a_service && lease::yields_to_kube_proxy(skb.context(), scratch.sighting.now))
+}
+
 /// For a frontend without endpoints.
 #[inline(always)]
 fn is_left_to_the_network<A: Family>(skb: Skb, scratch: &Scratch<A>) -> bool {
     scratch.origin == Origin::Node
-        && scratch.frontend.kind != FrontendKind::ClusterIp
+        && scratch.opening == Opening::Plain
+        && scratch.selection.frontend.kind != FrontendKind::ClusterIp
         && skb.device() != LOOPBACK
         && maps::settings::<A>().is_some_and(|settings| settings.like_iptables)
 }
@@ -161,11 +186,18 @@ fn is_reply_awaited<A: Family>(scratch: &mut Scratch<A>, may_open: bool) -> bool
 #[inline(never)]
 fn qualify_for_short_cut<A: Family>(skb: Skb, scratch: &mut Scratch<A>) {
     let (packet, flow) = (&scratch.packet, &scratch.flow);
-    if flow.is_caught() || flow.service == ServiceId::NONE || skb.arrival_device() == 0 {
+    if flow.began_at_egress() || flow.service == ServiceId::NONE || skb.arrival_device() == 0 {
         return;
     }
     // Such a reply may yet be sent to another device.
     if scratch.sighting.direction == Direction::Reply && skb.device() != flow.first_device {
+        return;
+    }
+    // A packet that skipped the stack would leave without its mark, which only a pod never sees.
+    let own_bits = maps::settings::<A>().map_or(0, |settings| settings.request_mark);
+    if skb.mark() & !own_bits != 0
+        && (maps::devices.entry(&skb.device())).is_none_or(|device| device.facing != Facing::Pod)
+    {
         return;
     }
     let arrival = maps::routed_as(skb.arrival_device());

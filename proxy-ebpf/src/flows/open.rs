@@ -5,60 +5,214 @@ use aya_log_ebpf::{
     macro_support::{Level, level_enabled},
 };
 use proxy_common::{
-    Delivery, Direction, Flow, FlowEvent, Half, Happening, Refusal, ServiceId, Side, Tally,
-    traffic::NO_METER,
+    Delivery, Direction, Flow, FlowEvent, Half, Happening, Mac, Marking, Refusal, ServiceId, Side,
+    Tally, blocks::Stage, traffic::NO_METER,
 };
 
 use super::{
-    Origin, Outcome,
+    Origin, Outcome, blocks,
     claim::{self, Claimed},
     eviction, select, table, tally, way,
 };
 use crate::{
-    kernel::{Frame, counters, maps, random, verified_once},
+    kernel::{
+        Frame, LOOPBACK, Route, counters,
+        maps::{self, Table},
+        random, verified_once,
+    },
     observe,
     packet::Family,
     scratch::Scratch,
 };
 
-/// Opens a flow to `scratch.frontend` or, if that names no Service, one that only moves the
-/// packet's source port out of another flow's way.
+/// What kind of flow a packet asks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Opening {
+    /// To the frontend that it is addressed to. Without one, the flow only moves the packet's source
+    /// port out of another flow's way.
+    Plain,
+    /// To the backend that its socket was given.
+    Socket,
+    /// The same, under least-connections.
+    CountedSocket,
+    /// To a new backend, since its socket is addressed to one that serves no more.
+    Steered,
+    /// To the address that its socket has an [alias](proxy_common::socket::PeerKind::Alias) for.
+    Alias,
+}
+
+/// Opens the flow that `scratch.opening` names, to the selection's frontend.
 #[inline(never)]
 pub(super) fn open<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Outcome {
     let at_egress = matches!(scratch.origin, Origin::Node | Origin::Forwarded);
-    begin(scratch, frame.device(), at_egress);
-    if scratch.frontend.service != ServiceId::NONE
-        && let Err(reason) =
-            select::choose_backend(frame, scratch).and_then(|()| way::choose(frame, scratch))
-    {
+    let device = if at_egress {
+        frame.device()
+    } else {
+        frame.arrival_device()
+    };
+    begin(scratch, device, at_egress);
+    if scratch.origin == Origin::Ingress && scratch.is_judged {
+        scratch.flow.requests.extra.mark = frame.mark();
+    }
+    maps::forget(scratch);
+    let chosen = match scratch.opening {
+        Opening::Socket | Opening::CountedSocket => adopt_sockets_choice(scratch),
+        Opening::Plain if scratch.selection.frontend.service == ServiceId::NONE => Ok(()),
+        _ => choose(frame, scratch),
+    };
+    if let Err(reason) = chosen {
         return Outcome::Refused(reason);
     }
-    enter(scratch, 0);
+    maps::forget(scratch);
+    enter(scratch, 1);
     let claimed = scratch.claim.result;
     match claimed {
         Claimed::Done => Outcome::Opened,
         // Another CPU was first with a packet of the same flow, and its choice stands.
         Claimed::Lost if join(scratch, at_egress) => Outcome::Known,
-        Claimed::Lost => Outcome::Refused(Refusal::Contended),
-        Claimed::NoPort => Outcome::Refused(Refusal::NoSourcePort),
-        Claimed::NoMemory => Outcome::Refused(Refusal::NoMemory),
-        Claimed::NoRoom => Outcome::Refused(Refusal::FlowTableFull),
+        claimed => Outcome::Refused(refusal(claimed)),
+    }
+}
+
+#[inline(always)]
+fn refusal(claimed: Claimed) -> Refusal {
+    match claimed {
+        Claimed::Done | Claimed::Lost => Refusal::Contended,
+        Claimed::NoPort => Refusal::NoSourcePort,
+        Claimed::NoMemory => Refusal::NoMemory,
+        Claimed::NoRoom => Refusal::FlowTableFull,
+    }
+}
+
+#[inline(always)]
+fn choose<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Result<(), Refusal> {
+    choose_backend(scratch, frame.arrival_device());
+    scratch.selection.choice.result?;
+    way::choose(frame, scratch)?;
+    maps::forget(scratch);
+    if scratch.opening != Opening::Plain {
+        // The socket's address may have lost its route, and only `lo` checks no reply's source.
+        scratch.flow.first_device = LOOPBACK;
+    }
+    if blocks::are_any::<A>() && scratch.flow.service != ServiceId::NONE {
+        note_hook(frame, scratch);
+        if is_blocked(scratch, 0) {
+            return Err(Refusal::EnforcedRule);
+        }
+    }
+    Ok(())
+}
+
+verified_once! {
+    /// Leaves the outcome in the selection.
+    fn choose_backend as shunt_choose_v4, shunt_choose_v6 = |scratch, arrival| {
+        let (selection, flow) = (&mut scratch.selection, &mut scratch.flow);
+        if scratch.opening == Opening::Alias {
+            flow.backend = selection.dialled;
+            (selection.treatment.masquerade, selection.choice.is_local) = (false, true);
+            selection.choice.result = Ok(());
+            return true;
+        }
+        (selection.client, selection.now) = (flow.client, scratch.sighting.now);
+        selection.choice.result = select::choose(selection, arrival);
+        maps::forget(selection);
+        (flow.service, flow.backend) = (selection.frontend.service, selection.backend);
+        flow.has_affinity = selection.has_affinity();
+        if selection.is_least_connections() {
+            flow.tally = Tally::Uncounted;
+        }
+        true
+    }
+}
+
+#[inline(never)]
+fn note_hook<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) {
+    let is_routed = way::route_to_backend(frame, scratch, Route::ANY_LENGTH).has_device();
+    let exit = if is_routed { scratch.route.device() } else { 0 };
+    let (stage, uid) = match scratch.origin {
+        Origin::Ingress | Origin::Xdp => (Stage::Ingress, 0),
+        Origin::Node => (Stage::OwnEgress, frame.owner()),
+        Origin::Forwarded => (Stage::ForwardedEgress, 0),
+    };
+    let devices = [maps::routed_as(frame.arrival_device()), exit];
+    blocks::set_hook(&mut scratch.selection, stage, devices, uid);
+}
+
+verified_once! {
+    fn is_blocked as shunt_blocked_v4, shunt_blocked_v6 = |scratch, _| blocks::is_blocked(&mut scratch.selection)
+}
+
+#[inline(never)]
+fn adopt_sockets_choice<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refusal> {
+    let (selection, flow) = (&scratch.selection, &mut scratch.flow);
+    (flow.service, flow.frontend) = (selection.frontend.service, selection.dialled);
+    flow.delivery = Delivery::Socket;
+    if scratch.opening == Opening::CountedSocket {
+        flow.tally = Tally::Uncounted;
+    }
+    if selection.treatment.masquerade && flow.first_device != LOOPBACK {
+        let device = (maps::devices.entry(&flow.first_device)).ok_or(Refusal::NoRoute)?;
+        way::masquerade(scratch, device)?;
+    }
+    Ok(())
+}
+
+/// For a masqueraded request at egress. Ingress could only guess the device, since marks and
+/// multipath routes have their say later. If that device has another address, the flow takes it.
+#[inline(always)]
+pub fn follow_exit<A: Family>(scratch: &mut Scratch<A>, device: u32) -> Result<(), Refusal> {
+    if follow_once(scratch, device) {
+        return Ok(());
+    }
+    enter(scratch, 0);
+    match scratch.claim.result {
+        Claimed::Done => Ok(()),
+        claimed => Err(refusal(claimed)),
     }
 }
 
 verified_once! {
+    /// Fails if it has taken the flow out of the table, to be entered anew.
+    fn follow_once as shunt_follow_v4, shunt_follow_v6 = |scratch, device| keeps_source(scratch, device)
+}
+
+#[inline(always)]
+fn keeps_source<A: Family>(scratch: &mut Scratch<A>, device: u32) -> bool {
+    let Some(device) = maps::devices.entry(&device) else {
+        return true;
+    };
+    let source = A::masquerade_source(device);
+    if source == scratch.flow.source.address || source == A::UNSPECIFIED {
+        return true;
+    }
+    table::remove(&scratch.flow);
+    let flow = &mut scratch.flow;
+    flow.id = random();
+    flow.source.address = A::masquerade_source(device);
+    (flow.requests.exit_device, flow.replies.exit_device) = (0, 0);
+    if flow.tally != Tally::Exempt {
+        flow.tally = Tally::Uncounted;
+    }
+    scratch.claim.wants_random_port = true;
+    false
+}
+
+verified_once! {
     /// Puts the flow in the table, if it can.
-    fn enter as shunt_enter_v4, shunt_enter_v6 = |scratch, _| {
+    fn enter as shunt_enter_v4, shunt_enter_v6 = |scratch, is_new| {
         observe::assign_meter(&mut scratch.flow);
         maps::forget(scratch);
         if claim::claim(scratch) == Claimed::Done {
             eviction::offer(scratch);
             tally::update(&scratch.flow);
-            counters::count_flow(FlowEvent::Opened);
-            observe::count_connection(&scratch.flow);
-            observe::trace(scratch, Happening::Opened);
-            if level_enabled(Level::Debug) {
-                log(&scratch.flow);
+            if is_new != 0 {
+                counters::count_flow(FlowEvent::Opened);
+                observe::count_connection(&scratch.flow);
+                observe::trace(scratch, Happening::Opened);
+                if level_enabled(Level::Debug) {
+                    log(&scratch.flow);
+                }
             }
         }
         true
@@ -94,9 +248,9 @@ fn begin<A: Family>(scratch: &mut Scratch<A>, device: u32, at_egress: bool) {
     flow.last_seen = scratch.sighting.now;
     flow.requests = Half {
         initial_sequence: scratch.sighting.segment.sequence,
-        ..Half::SILENT
+        ..Half::silent(Marking::NONE)
     };
-    flow.replies = Half::SILENT;
+    flow.replies = Half::silent(Mac::NONE);
     scratch.sighting.direction = Direction::Request;
     scratch.claim.wants_random_port = false;
 }

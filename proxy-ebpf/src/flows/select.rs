@@ -3,24 +3,55 @@
 use core::ops::ControlFlow::{Break, Continue};
 
 use proxy_common::{
-    Address, Algorithm, BackendKey, Client, FrontendKind, PodTest, RangeSet, Refusal, Service,
-    ServiceId, Settings, Tally, Treatment, algorithm::place_among,
+    Address, Algorithm, BackendKey, Client, Endpoint, Frontend, FrontendKey, FrontendKind, PodTest,
+    RangeSet, Refusal, Service, ServiceId, Settings, Treatment, algorithm::place_among,
 };
 
 use super::{
     Origin, affinity,
     balance::{self, Lightest},
+    blocks::Walk,
     service::read_frontend,
 };
 use crate::{
     kernel::{
-        Frame,
         maps::{self, Table},
-        random, repeat, verified_once,
+        random, repeat,
     },
     packet::Family,
-    scratch::Scratch,
 };
+
+/// All that goes into the choice of a backend, and all that comes of it. Packets and sockets share it.
+#[repr(C)]
+pub struct Selection<A> {
+    pub origin: Origin,
+    /// Seconds on the monotonic clock.
+    pub now: u32,
+    pub client: Endpoint<A>,
+    pub dialled: Endpoint<A>,
+    /// Under which `dialled` is a frontend.
+    pub(super) frontend_key: FrontendKey<A>,
+    pub frontend: Frontend,
+    /// Set if `dialled` is not `frontend`, but shares its fate.
+    pub(super) dead_end: Option<Refusal>,
+    pub client_kind: Client,
+    pub treatment: Treatment,
+    pub backend: Endpoint<A>,
+    pub choice: Choice<A>,
+    pub(super) walk: Walk,
+}
+
+impl<A> Selection<A> {
+    #[inline(always)]
+    pub(super) fn has_affinity(&self) -> bool {
+        self.choice.service.affinity_seconds != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn is_least_connections(&self) -> bool {
+        self.choice.service.algorithm == Algorithm::LeastConnections
+    }
+}
 
 #[repr(C)]
 pub struct Choice<A> {
@@ -30,73 +61,61 @@ pub struct Choice<A> {
     /// The slots of the set to choose from.
     pub(super) first: u32,
     pub(super) count: u32,
-    result: Result<(), Refusal>,
+    pub(super) result: Result<(), Refusal>,
     pub by_affinity: bool,
     /// Whether the backend is on this node.
     pub(super) is_local: bool,
     pub(super) lightest: Lightest<A>,
 }
 
-/// Gives the flow a backend of `scratch.frontend`, and sets `scratch.treatment`.
+/// Gives the client a backend of the frontend that was found, and sets the treatment.
 #[inline(always)]
-pub(super) fn choose_backend<A: Family>(
-    frame: impl Frame,
-    scratch: &mut Scratch<A>,
-) -> Result<(), Refusal> {
-    choose_once(scratch, frame.arrival_device());
-    scratch.choice.result
-}
-
-verified_once! {
-    fn choose_once as shunt_choose_v4, shunt_choose_v6 = |scratch, arrival| {
-        scratch.choice.result = choose(scratch, arrival);
-        true
-    }
-}
-
-#[inline(always)]
-fn choose<A: Family>(scratch: &mut Scratch<A>, arrival: u32) -> Result<(), Refusal> {
-    scratch.dead_end.map_or(Ok(()), Err)?;
+pub(super) fn choose<A: Family>(selection: &mut Selection<A>, arrival: u32) -> Result<(), Refusal> {
+    selection.dead_end.map_or(Ok(()), Err)?;
     let settings = maps::settings::<A>().ok_or(Refusal::Contended)?;
-    if !is_admitted(scratch, settings) {
+    if !is_admitted(selection, settings) {
         let is_empty = maps::to_services
-            .entry(&scratch.frontend.service)
+            .entry(&selection.frontend.service)
             .is_some_and(|service| service.cluster_backends == 0);
-        let rejects = settings.like_iptables && scratch.frontend.restricted && is_empty;
+        let rejects = settings.like_iptables && selection.frontend.restricted && is_empty;
         return Err(if rejects {
             Refusal::NoEndpoints
         } else {
             Refusal::SourceNotAllowed
         });
     }
-    scratch.client = kind_of_client(arrival, scratch, settings);
+    selection.client_kind = kind_of_client(arrival, selection, settings);
     repeat(4, |_| {
-        scratch.choice.result = try_to_choose(scratch, settings);
-        if scratch.choice.result == Err(Refusal::Contended) {
+        selection.choice.result = try_to_choose(selection, settings);
+        if selection.choice.result == Err(Refusal::Contended) {
             Continue(())
         } else {
             Break(())
         }
     });
-    scratch.choice.result
+    selection.choice.result
 }
 
 #[inline(always)]
-fn is_admitted<A: Family>(scratch: &Scratch<A>, settings: &Settings<A>) -> bool {
-    let (frontend, client) = (&scratch.frontend, &scratch.flow.client.address);
+fn is_admitted<A: Family>(selection: &Selection<A>, settings: &Settings<A>) -> bool {
+    let (frontend, client) = (&selection.frontend, &selection.client.address);
     if frontend.restricted {
         return maps::is_in_ranges(RangeSet::LoadBalancerClients, frontend.service, client);
     }
     // These ranges stand in for a rule in prerouting, which the node's own sockets never meet.
     let is_restricted = frontend.kind == FrontendKind::NodePort
         && settings.restricts_node_ports
-        && scratch.origin != Origin::Node;
+        && selection.origin != Origin::Node;
     !is_restricted || maps::is_in_ranges(RangeSet::NodePortClients, ServiceId::NONE, client)
 }
 
 #[inline(always)]
-fn kind_of_client<A: Family>(arrival: u32, scratch: &Scratch<A>, settings: &Settings<A>) -> Client {
-    let address = &scratch.flow.client.address;
+fn kind_of_client<A: Family>(
+    arrival: u32,
+    selection: &Selection<A>,
+    settings: &Settings<A>,
+) -> Client {
+    let address = &selection.client.address;
     let is_pod = match settings.pod_test {
         PodTest::Never => false,
         PodTest::Range => Address::masked(*address, settings.pod_mask) == settings.pod_network,
@@ -104,7 +123,7 @@ fn kind_of_client<A: Family>(arrival: u32, scratch: &Scratch<A>, settings: &Sett
             .entry(&arrival)
             .is_some_and(|device| device.brings_pods),
     };
-    match scratch.origin {
+    match selection.origin {
         _ if is_pod => Client::Pod,
         Origin::Node => Client::Node,
         // The CNI has masqueraded it on its way here.
@@ -117,56 +136,52 @@ fn kind_of_client<A: Family>(arrival: u32, scratch: &Scratch<A>, settings: &Sett
 /// once. So a choice counts only if what led to it still stands afterwards.
 #[inline(never)]
 fn try_to_choose<A: Family>(
-    scratch: &mut Scratch<A>,
+    selection: &mut Selection<A>,
     settings: &Settings<A>,
 ) -> Result<(), Refusal> {
-    let frontend = scratch.frontend;
-    scratch.choice.key.service = frontend.service;
-    let Some(service) = maps::to_services.entry(&scratch.choice.key.service) else {
+    let frontend = selection.frontend;
+    selection.choice.key.service = frontend.service;
+    let Some(service) = maps::to_services.entry(&selection.choice.key.service) else {
         // A Service that was deleted just now has no endpoints.
-        return Err(if read_frontend(scratch) {
+        return Err(if read_frontend(selection) {
             Refusal::Contended
         } else {
             Refusal::NoEndpoints
         });
     };
-    scratch.choice.service = *service;
-    scratch.treatment = Treatment::of(
-        scratch.client,
+    selection.choice.service = *service;
+    selection.treatment = Treatment::of(
+        selection.client_kind,
         frontend.kind,
-        &scratch.choice.service,
+        &selection.choice.service,
         settings,
     );
-    let choice = pick(scratch);
-    maps::forget(scratch);
-    let stands = read_frontend(scratch)
-        && scratch.frontend == frontend
+    let choice = pick(selection);
+    maps::forget(selection);
+    let stands = read_frontend(selection)
+        && selection.frontend == frontend
         && maps::to_services
-            .entry(&scratch.choice.key.service)
-            .is_some_and(|now| *now == scratch.choice.service);
+            .entry(&selection.choice.key.service)
+            .is_some_and(|now| *now == selection.choice.service);
     if !stands {
         return Err(Refusal::Contended);
     }
     choice?;
-    scratch.flow.service = frontend.service;
-    if scratch.choice.service.algorithm == Algorithm::LeastConnections {
-        scratch.flow.tally = Tally::Uncounted;
-    }
-    if scratch.choice.service.affinity_seconds != 0 {
-        affinity::remember(&mut scratch.flow);
+    if selection.has_affinity() {
+        affinity::remember(selection);
     }
     Ok(())
 }
 
 /// By affinity, or else by the Service's algorithm.
 #[inline(always)]
-fn pick<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refusal> {
-    let choice = &mut scratch.choice;
+fn pick<A: Family>(selection: &mut Selection<A>) -> Result<(), Refusal> {
+    let choice = &mut selection.choice;
     let service = &choice.service;
     if service.cluster_backends == 0 {
         return Err(Refusal::NoEndpoints);
     }
-    (choice.first, choice.count) = if scratch.treatment.local_only {
+    (choice.first, choice.count) = if selection.treatment.local_only {
         (service.cluster_backends, service.local_backends)
     } else {
         (0, service.cluster_backends)
@@ -175,8 +190,8 @@ fn pick<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refusal> {
         return Err(Refusal::NoLocalEndpoints);
     }
     let seconds = service.affinity_seconds;
-    scratch.choice.by_affinity = seconds != 0 && affinity::recall(scratch, seconds);
-    let choice = &mut scratch.choice;
+    selection.choice.by_affinity = seconds != 0 && affinity::recall(selection, seconds);
+    let choice = &mut selection.choice;
     if choice.by_affinity {
         return Ok(());
     }
@@ -186,11 +201,11 @@ fn pick<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refusal> {
         && service.cluster_schedule | service.local_schedule == 0
     {
         choice.key.slot = choice.first + place_among(choice.count, random());
-    } else if !balance::pick_slot(scratch, 0) {
+    } else if balance::pick_slot(selection).is_none() {
         return Err(Refusal::Contended);
     }
-    let backend = (A::backends().entry(&scratch.choice.key)).ok_or(Refusal::Contended)?;
-    scratch.flow.backend = backend.endpoint();
-    scratch.choice.is_local = backend.local;
+    let backend = (A::backends().entry(&selection.choice.key)).ok_or(Refusal::Contended)?;
+    selection.backend = backend.endpoint();
+    selection.choice.is_local = backend.local;
     Ok(())
 }

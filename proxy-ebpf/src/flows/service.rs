@@ -1,11 +1,11 @@
 //! What the Service maps say of a packet's destination.
 
 use proxy_common::{
-    ClusterIpOwner, Endpoint, EndpointKey, Frontend, FrontendKey, FrontendKind, RangeSet, Refusal,
-    ServiceId,
+    ClusterIpOwner, Endpoint, EndpointKey, Frontend, FrontendKey, FrontendKind, Protocol, RangeSet,
+    Refusal, ServiceId,
 };
 
-use super::Origin;
+use super::{Origin, Selection};
 use crate::{
     kernel::{
         maps::{self, Table},
@@ -15,64 +15,78 @@ use crate::{
     scratch::Scratch,
 };
 
-const NO_FRONTEND: Frontend = Frontend::new(ServiceId::NONE, FrontendKind::ClusterIp, false);
+pub(super) const NO_FRONTEND: Frontend =
+    Frontend::new(ServiceId::NONE, FrontendKind::ClusterIp, false);
 
-/// Sets `scratch.frontend` to what the packet is addressed to, if that is a frontend.
+/// Sets the selection's frontend to what the packet is addressed to, if that is a frontend.
 #[inline(always)]
 pub(super) fn find_frontend<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    find_once(scratch, 1)
+}
+
+/// The same for what the selection says was dialled.
+#[inline(always)]
+pub(super) fn find_dialled<A: Family>(scratch: &mut Scratch<A>) -> bool {
     find_once(scratch, 0)
 }
 
 verified_once! {
-    fn find_once as shunt_frontend_v4, shunt_frontend_v6 = |scratch, _| find(scratch)
+    fn find_once as shunt_frontend_v4, shunt_frontend_v6 = |scratch, is_destination| {
+        if is_destination != 0 {
+            scratch.selection.dialled = scratch.packet.tuple.destination;
+        }
+        scratch.selection.origin = scratch.origin;
+        find(&mut scratch.selection, scratch.packet.protocol)
+    }
 }
 
+/// Sets the frontend to what was dialled, if that is one.
 #[inline(always)]
-fn find<A: Family>(scratch: &mut Scratch<A>) -> bool {
-    let Endpoint { address, port } = scratch.packet.tuple.destination;
-    (scratch.frontend, scratch.dead_end) = (NO_FRONTEND, None);
+pub(super) fn find<A: Family>(selection: &mut Selection<A>, protocol: Protocol) -> bool {
+    let Endpoint { address, port } = selection.dialled;
+    (selection.frontend, selection.dead_end) = (NO_FRONTEND, None);
     // That address stands for NodePorts in the map.
     if address == A::UNSPECIFIED {
         return false;
     }
-    scratch.frontend_key = FrontendKey::new(address, port, scratch.packet.protocol);
-    if read_frontend(scratch) {
+    selection.frontend_key = FrontendKey::new(address, port, protocol);
+    if read_frontend(selection) {
         // A node that holds a ClusterIP itself, as NodeLocal DNSCache has it, means to answer there.
-        if scratch.frontend.kind != FrontendKind::ClusterIp
-            || !A::addresses().contains(&scratch.frontend_key.address)
+        if selection.frontend.kind != FrontendKind::ClusterIp
+            || !A::addresses().contains(&selection.frontend_key.address)
         {
             return true;
         }
-        scratch.frontend = NO_FRONTEND;
+        selection.frontend = NO_FRONTEND;
         return false;
     }
     let Some(settings) = maps::settings::<A>() else {
         return false;
     };
-    let has_node_ports = match A::addresses().entry(&scratch.frontend_key.address) {
+    let has_node_ports = match A::addresses().entry(&selection.frontend_key.address) {
         Some(address) => address.node_ports,
-        None if scratch.origin == Origin::Node && address.to_ip().is_loopback() => {
+        None if selection.origin == Origin::Node && address.to_ip().is_loopback() => {
             address.is_localhost() && settings.localhost_node_ports
         }
         None => return false,
     };
-    scratch.frontend_key.address = A::UNSPECIFIED;
+    selection.frontend_key.address = A::UNSPECIFIED;
     (has_node_ports || settings.like_iptables)
-        && read_frontend(scratch)
-        && (has_node_ports || is_dead_end(scratch))
+        && read_frontend(selection)
+        && (has_node_ports || is_dead_end(selection))
 }
 
 /// In iptables mode, a NodePort with no endpoint to use refuses on all of the node's addresses, even
 /// on those that have no NodePorts.
 #[inline(always)]
-fn is_dead_end<A: Family>(scratch: &mut Scratch<A>) -> bool {
-    scratch.dead_end = match maps::to_services.entry(&scratch.frontend.service) {
+fn is_dead_end<A: Family>(selection: &mut Selection<A>) -> bool {
+    selection.dead_end = match maps::to_services.entry(&selection.frontend.service) {
         Some(service) if service.cluster_backends == 0 => Some(Refusal::NoEndpoints),
         Some(service) if service.external_local && service.local_backends == 0 => {
             Some(Refusal::NoLocalEndpoints)
         }
         _ => {
-            scratch.frontend = NO_FRONTEND;
+            selection.frontend = NO_FRONTEND;
             return false;
         }
     };
@@ -80,10 +94,10 @@ fn is_dead_end<A: Family>(scratch: &mut Scratch<A>) -> bool {
 }
 
 #[inline(always)]
-pub(super) fn read_frontend<A: Family>(scratch: &mut Scratch<A>) -> bool {
+pub(super) fn read_frontend<A: Family>(selection: &mut Selection<A>) -> bool {
     A::frontends()
-        .copy(&scratch.frontend_key)
-        .map(|frontend| scratch.frontend = frontend)
+        .copy(&selection.frontend_key)
+        .map(|frontend| selection.frontend = frontend)
         .is_some()
 }
 
@@ -108,11 +122,10 @@ pub fn check_unclaimed<A: Family>(scratch: &Scratch<A>) -> Result<(), Refusal> {
     }
 }
 
-/// Whether the flow's backend still serves.
+/// Whether a backend may keep the UDP flows that it has.
 #[inline(always)]
-pub(super) fn still_serves<A: Family>(scratch: &Scratch<A>) -> bool {
-    let flow = &scratch.flow;
-    flow.service == ServiceId::NONE
-        || (A::endpoints().entry(&EndpointKey::new(flow.service, flow.backend)))
+pub(super) fn still_serves<A: Family>(service: ServiceId, backend: &Endpoint<A>) -> bool {
+    service == ServiceId::NONE
+        || (A::endpoints().entry(&EndpointKey::new(service, *backend)))
             .is_some_and(|state| state.keeps_flows)
 }

@@ -2,7 +2,7 @@
 
 use proxy_common::{Client, Delivery, Device, Facing, Protocol, Refusal, Tuple, detour};
 
-use super::Origin;
+use super::{Crossing, Origin};
 use crate::{
     kernel::{
         Frame, LOOPBACK, Reach, Route,
@@ -19,6 +19,9 @@ pub(super) fn choose<A: Family>(
     scratch: &mut Scratch<A>,
 ) -> Result<(), Refusal> {
     let origin = scratch.origin;
+    if origin == Origin::Ingress && scratch.crossing == Crossing::Filtered {
+        scratch.flow.delivery = Delivery::Brouted;
+    }
     if A::addresses().contains(&scratch.flow.backend.address) {
         match origin {
             Origin::Node => loop_back(scratch),
@@ -27,9 +30,9 @@ pub(super) fn choose<A: Family>(
         }
         return Ok(());
     }
-    let masquerade = needs_masquerade(scratch);
+    let masquerades = needs_masquerade(scratch);
     let arrival = arrival(frame);
-    if origin == Origin::Ingress && !masquerade && arrival == frame.device() {
+    if origin == Origin::Ingress && !masquerades && arrival == frame.arrival_device() {
         return Ok(());
     }
 
@@ -41,7 +44,8 @@ pub(super) fn choose<A: Family>(
         arrival
     };
     let device = maps::devices.entry(&exit).ok_or(Refusal::NoRoute)?;
-    let leaves_node = is_routed && device.facing == Facing::Network && !scratch.choice.is_local;
+    let leaves_node =
+        is_routed && device.facing == Facing::Network && !scratch.selection.choice.is_local;
     let flow = &mut scratch.flow;
     match origin {
         Origin::Node | Origin::Forwarded if !is_routed => return Err(Refusal::NoRoute),
@@ -54,7 +58,7 @@ pub(super) fn choose<A: Family>(
             flow.requests.exit_device = exit;
             flow.replies.exit_device = frame.device();
         }
-        Origin::Ingress if !masquerade && !leaves_node && is_routed && exit == arrival => {
+        Origin::Ingress if !masquerades && !leaves_node && is_routed && exit == arrival => {
             if scratch.route.is_on_link(flow.backend.address) {
                 flow.delivery = Delivery::Bridged;
             }
@@ -62,15 +66,26 @@ pub(super) fn choose<A: Family>(
         Origin::Ingress | Origin::Xdp => {}
     }
     // The node chose its source address for the way to the frontend, not to the backend.
-    if masquerade || (scratch.client == Client::Node && leaves_node) {
-        flow.masqueraded = true;
-        flow.source.address = A::masquerade_source(device);
-        scratch.claim.wants_random_port = masquerade || flow.source.address != flow.client.address;
-        if flow.source.address == A::UNSPECIFIED {
-            return Err(Refusal::NoSourceAddress);
-        }
+    if masquerades || (scratch.selection.client_kind == Client::Node && leaves_node) {
+        masquerade(scratch, device)?;
+        scratch.claim.wants_random_port |= masquerades;
     }
     Ok(())
+}
+
+/// Gives the flow the address of the device that it leaves by.
+#[inline(always)]
+pub(super) fn masquerade<A: Family>(
+    scratch: &mut Scratch<A>,
+    device: &Device,
+) -> Result<(), Refusal> {
+    let flow = &mut scratch.flow;
+    flow.masqueraded = true;
+    flow.source.address = A::masquerade_source(device);
+    scratch.claim.wants_random_port = flow.source.address != flow.client.address;
+    (flow.source.address != A::UNSPECIFIED)
+        .then_some(())
+        .ok_or(Refusal::NoSourceAddress)
 }
 
 /// Whether a masqueraded flow would get the same source address if it began now.
@@ -95,7 +110,7 @@ pub fn route_to_backend<A: Family>(
         destination: scratch.flow.backend,
     };
     if arrival == LOOPBACK {
-        // A backend may be a frontend too, whose port a rule of ours leads to `shunt0`.
+        // A rule of ours may lead the backend's port to `shunt0`.
         scratch.target.destination.port = 0;
     }
     scratch.route.look_up(
@@ -119,7 +134,8 @@ fn arrival(frame: impl Frame) -> u32 {
 /// Whether the backend's reply would miss this node, or its own socket, if it saw the client.
 #[inline(always)]
 fn needs_masquerade<A: Family>(scratch: &Scratch<A>) -> bool {
-    scratch.treatment.masquerade || scratch.flow.client.address == scratch.flow.backend.address
+    scratch.selection.treatment.masquerade
+        || scratch.flow.client.address == scratch.flow.backend.address
 }
 
 /// A datagram too big for the exit needs the stack to fragment it. The CNI might masquerade it
@@ -135,7 +151,7 @@ fn can_always_skip_stack(protocol: Protocol, arrival: u32, exit: &Device) -> boo
 #[inline(always)]
 fn loop_back<A: Family>(scratch: &mut Scratch<A>) {
     scratch.flow.delivery = Delivery::Looped;
-    scratch.claim.wants_random_port = scratch.treatment.masquerade;
+    scratch.claim.wants_random_port = scratch.selection.treatment.masquerade;
     // A backend may trust localhost more than a Service's clients.
     if scratch.flow.client.address.is_localhost() {
         scratch.flow.source.address = scratch.flow.backend.address;

@@ -108,7 +108,7 @@ pub fn onward<A: Family>(scratch: &mut Scratch<A>, skb: Skb) -> Verdict {
 }
 
 /// The route that the node's own packet would have, were it not for the rules that lead some
-/// frontends' ports to `shunt0`.
+/// sockets to `shunt0`.
 #[inline(never)]
 pub fn route_past_our_rules<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Reach {
     let packet = &scratch.packet;
@@ -156,9 +156,9 @@ pub fn into_stack<A: Family>(skb: Skb, scratch: &mut Scratch<A>, device: u32) ->
 /// Out of the device that the packet came in by, to its sender.
 #[inline(always)]
 pub fn back_out<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Verdict {
-    if needs_route(skb.device()) {
-        return with_ethernet(skb, scratch)
-            .map_or(Verdict::DROP, |()| skb.route_through(skb.device()));
+    let device = skb.arrival_device();
+    if needs_route(device) {
+        return with_ethernet(skb, scratch).map_or(Verdict::DROP, |()| skb.route_through(device));
     }
     if scratch.packet.network.offset == ETHERNET {
         let Some(ethernet) = skb.window(0, EthHdr::LEN) else {
@@ -168,7 +168,7 @@ pub fn back_out<A: Family>(skb: Skb, scratch: &Scratch<A>) -> Verdict {
         ethernet.set_mac(DESTINATION, ethernet.mac(SOURCE));
         ethernet.set_mac(SOURCE, ours);
     }
-    skb.send_from(skb.device(), Note::LEAVING)
+    skb.send_from(device, Note::LEAVING)
 }
 
 #[inline(always)]

@@ -1,20 +1,21 @@
 //! tc egress: a request gets its source, and a reply the frontend back. Requests that are still
 //! addressed to a frontend, as the node's own are, are caught here.
 
-use proxy_common::{Delivery, Direction, Facing, Path, Refusal, ServiceId, Side, Translation};
+use proxy_common::{
+    Delivery, Direction, Facing, Path, Protocol, Refusal, ServiceId, Side, Translation,
+};
 
 use super::{
     by_family, deliver,
     hops::{self, Exit},
     ingress::entrance_for_frontend,
-    ipsec,
+    ipsec, probe,
     refuse::refuse,
-    short_cut,
 };
 use crate::{
     flows::{self, Origin, Outcome, Passing, passage},
     kernel::{
-        Frame, LOOPBACK, Note, Reach, Skb, Verdict,
+        Frame, LOOPBACK, Note, Reach, Route, Skb, Verdict,
         maps::{self, Table},
     },
     observe,
@@ -60,6 +61,9 @@ fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> V
         Outcome::Known
     } else {
         core::hint::cold_path();
+        if probe::is_one(skb) && skb.arrival_device() != 0 {
+            return probe::leave::<A>(skb);
+        }
         flows::leaving(skb, scratch, ip_offset)
     };
     match outcome {
@@ -68,7 +72,7 @@ fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> V
         {
             pass_by(skb, scratch)
         }
-        Outcome::Bystander | Outcome::Unreadable => Verdict::CONTINUE,
+        Outcome::Bystander | Outcome::Unreadable | Outcome::Unjudged => Verdict::CONTINUE,
         Outcome::Refused(reason) => refuse(skb, scratch, reason, Side::Stack),
         _ if scratch.packet.kind == Kind::IcmpRedirect => {
             deliver::dropped(scratch, Refusal::IcmpRedirect)
@@ -93,11 +97,18 @@ fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     if is_request && scratch.flow.is_caught() {
         return send_caught(skb, scratch);
     }
+    if is_request
+        && may_change_source(scratch)
+        && let Err(reason) = flows::follow_exit(scratch, skb.device())
+    {
+        return deliver::dropped(scratch, reason);
+    }
     if let Err(reason) = deliver::translate(skb, scratch, Translation::Egress) {
         return deliver::dropped(scratch, reason);
     }
+    let is_request = scratch.sighting.direction == Direction::Request;
     // Each packet counts at the hook on its client's side.
-    if !is_request && !scratch.flow.is_caught() {
+    if is_request == scratch.flow.began_at_egress() {
         observe::count_packet(scratch, Path::Stack);
     }
     let Some(settings) = maps::settings::<A>() else {
@@ -107,7 +118,7 @@ fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
         // A tunnel would carry the mark into the stack again, on its outer packet.
         skb.set_mark_bits(settings.request_mark, false);
     }
-    if settings.ipsec && ipsec::may_need_encrypting(scratch) {
+    if ipsec::may_need_encrypting(skb, scratch) {
         return deliver::into_stack(skb, scratch, settings.own_device);
     }
     let flow = &scratch.flow;
@@ -117,13 +128,23 @@ fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     Verdict::CONTINUE
 }
 
+/// A connection that its backend has answered must keep its source.
+#[inline(always)]
+fn may_change_source<A: Family>(scratch: &Scratch<A>) -> bool {
+    let flow = &scratch.flow;
+    flow.masqueraded
+        && (flow.protocol == Protocol::Udp || !flow.replies.answered)
+        && scratch.packet.has_ports()
+}
+
 /// For a request of a flow that began here.
 #[inline(never)]
 fn send_caught<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     let mut reach = Reach::Nowhere;
     if scratch.flow.delivery == Delivery::Redirected {
         let length = scratch.packet.length_on_wire(skb.segment_size());
-        let is_repeatable = scratch.packet.is_plain() && short_cut::is_allowed::<A>();
+        ipsec::locate(skb, scratch);
+        let is_repeatable = scratch.packet.is_plain() && ipsec::is_absent(scratch);
         if is_repeatable && let Some((device, Exit::ByTc)) = hops::recall(skb, scratch, length) {
             if hops::prepare(skb, scratch).is_none() {
                 return deliver::dropped(scratch, Refusal::RewriteFailed);
@@ -147,10 +168,11 @@ fn send_caught<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     let Some(settings) = maps::settings::<A>() else {
         return Verdict::CONTINUE;
     };
-    match scratch.flow.delivery {
+    let delivery = scratch.flow.delivery;
+    match delivery {
         Delivery::Looped => deliver::into_stack(skb, scratch, LOOPBACK),
         Delivery::Reentered => deliver::into_stack(skb, scratch, skb.device()),
-        _ if settings.ipsec && ipsec::may_need_encrypting(scratch) => {
+        _ if ipsec::may_need_encrypting(skb, scratch) => {
             deliver::into_stack(skb, scratch, settings.own_device)
         }
         Delivery::Redirected => deliver::along_another_route(skb, scratch, reach),
@@ -165,7 +187,7 @@ fn make_up_for_ingress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict
     if let Err(reason) = deliver::translate(skb, scratch, Translation::Ingress) {
         return deliver::dropped(scratch, reason);
     }
-    if scratch.sighting.direction == Direction::Request || scratch.flow.is_caught() {
+    if scratch.sighting.direction == Direction::Request || scratch.flow.began_at_egress() {
         observe::count_packet(scratch, Path::Stack);
     }
     let own_device = maps::settings::<A>().map_or(0, |settings| settings.own_device);
@@ -177,8 +199,8 @@ fn make_up_for_ingress<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict
     deliver::into_stack(skb, scratch, entrance)
 }
 
-/// A packet that is no Service's can reach `shunt0` by a frontend's rule: it belongs to an older
-/// connection, or answers one. It goes on as if that rule were not there.
+/// A packet that is no Service's can reach `shunt0` by a rule that has outlived its socket. It goes on
+/// as if that rule were not there.
 #[inline(never)]
 fn pass_by<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     scratch.flow.service = ServiceId::NONE;
@@ -201,6 +223,9 @@ fn return_by_first_device<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verd
     if first.facing != Facing::Network || uplink == maps::routed_as(skb.device()) {
         return Verdict::CONTINUE;
     }
+    if skb.mark() != 0 && is_steered_by_mark(skb, scratch) {
+        return Verdict::CONTINUE;
+    }
     let length = scratch.packet.length_on_wire(skb.segment_size());
     let reach = scratch.route.look_up(
         skb,
@@ -214,4 +239,19 @@ fn return_by_first_device<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verd
     } else {
         Verdict::CONTINUE
     }
+}
+
+/// Whether the packet would leave by another device if it had no mark.
+#[inline(always)]
+fn is_steered_by_mark<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> bool {
+    let (packet, arrival) = (&scratch.packet, maps::routed_as(skb.arrival_device()));
+    let arrival = arrival.max(LOOPBACK);
+    let reach = (scratch.route).look_up(
+        skb,
+        arrival,
+        packet.protocol,
+        &packet.tuple,
+        Route::ANY_LENGTH,
+    );
+    !reach.has_device() || scratch.route.device() != maps::routed_as(skb.device())
 }

@@ -50,7 +50,11 @@ pub fn mark_as_ours(standing: Stance, skb: Skb, role: Role, verdict: Verdict) {
 /// our egress has translated and sent here, with a tuple that is no key.
 #[inline(always)]
 pub fn pass_at_ingress(skb: Skb) -> Verdict {
-    ingress::obey(skb, skb.take_note()).unwrap_or(Verdict::CONTINUE)
+    match skb.take_note() {
+        // It has a ticket for its mark. Its sender will try again.
+        Note::WAITING => Verdict::DROP,
+        note => ingress::obey(skb, note).unwrap_or(Verdict::CONTINUE),
+    }
 }
 
 #[inline(never)]
@@ -95,7 +99,7 @@ fn holds<A: Family>(scratch: &mut Scratch<A>, skb: Skb, side: Side) -> bool {
     let is_idle = sighting.now.saturating_sub(flow.last_seen) > DRAIN_PATIENCE;
     let is_the_successors = side == Side::Stack
         && sighting.direction == Direction::Request
-        && !flow.is_caught()
+        && !flow.began_at_egress()
         && scratch.packet.has_ports()
         && !has_note(skb);
     let is_over = flow.is_superseded_by(sighting.direction, &sighting.segment)

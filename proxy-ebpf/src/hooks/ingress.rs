@@ -1,19 +1,23 @@
 //! tc ingress: a request gets its backend, and a reply its client back.
 
 use proxy_common::{
-    Delivery, Direction, Mac, Path, Protocol, Refusal, ServiceId, Side, Translation,
+    Delivery, Direction, Flow, Mac, Path, Protocol, Refusal, ServiceId, Side, Translation,
+    probe::Checkpoint,
 };
 
 use super::{
     by_family,
     deliver::{self, onward},
-    ipsec,
+    ipsec, probe,
     refuse::refuse,
     shared, short_cut,
 };
 use crate::{
     flows::{self, Origin, Outcome, Passing, passage},
-    kernel::{Frame, LOOPBACK, Note, Route, Skb, Verdict, accelerated, maps},
+    kernel::{
+        Frame, LOOPBACK, Note, Route, Skb, Verdict, accelerated,
+        maps::{self, Table},
+    },
     observe,
     packet::{Family, Kind, hold, replay},
     scratch::Scratch,
@@ -26,10 +30,12 @@ pub fn run(skb: Skb, ip_offset: u16) -> Verdict {
         return verdict;
     }
     // While a device is becoming shared, this program stands between the early and the late one.
-    if note.is_deferral() {
-        shared::take_over(skb, note);
+    if note.is_deferral()
+        && let Some(verdict) = shared::take_over(skb, note)
+    {
+        return verdict;
     }
-    by_family!(skb.ether_type(), translate(skb, ip_offset), else Verdict::CONTINUE)
+    by_family!(skb.ether_type(), translate(skb, note, ip_offset), else Verdict::CONTINUE)
 }
 
 /// The verdict for a packet that one of our own hooks has sent here.
@@ -54,8 +60,23 @@ pub(super) fn obey(skb: Skb, note: Note) -> Option<Verdict> {
 }
 
 #[inline(always)]
-pub(super) fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
+pub(super) fn translate<A: Family>(
+    scratch: &mut Scratch<A>,
+    skb: Skb,
+    note: Note,
+    ip_offset: u16,
+) -> Verdict {
+    scratch.is_judged = false;
+    if note.is_return() {
+        core::hint::cold_path();
+        let verdict = probe::redeem(scratch, skb, note, ip_offset);
+        if verdict != Verdict::CONTINUE {
+            return verdict;
+        }
+    }
+    maps::forget(scratch);
     match flows::arriving(skb, scratch, ip_offset, Origin::Ingress) {
+        Outcome::Unjudged => ask_prerouting(skb, scratch),
         Outcome::Bystander if scratch.packet.kind == Kind::EarlyFragment => {
             hold(skb, scratch, Side::Wire);
             dismiss_early_fragment(scratch)
@@ -79,6 +100,21 @@ pub(super) fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset
     }
 }
 
+#[inline(always)]
+fn ask_prerouting<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
+    if skb.is_diverted() {
+        // A probe would wait in the `ifb` device's queue, and its copy would not.
+        skb.arrive_at(skb.arrival_device(), Note::PAST_OTHERS)
+    } else if scratch.packet.kind == Kind::LaterFragment {
+        skb.arrive_at(skb.arrival_device(), Note::REQUEUED)
+    } else if probe::is_one(skb) {
+        // This is a second copy of the program.
+        Verdict::CONTINUE
+    } else {
+        probe::launch(skb, scratch, Checkpoint::BeforeNat)
+    }
+}
+
 /// The original of a copy that waits. If it is surely a Service's, it ends here: conntrack would
 /// keep it for half a minute, in room that all of the node's reassembly shares.
 #[inline(never)]
@@ -96,7 +132,7 @@ fn dismiss_early_fragment<A: Family>(scratch: &mut Scratch<A>) -> Verdict {
 #[inline(always)]
 fn left_for_egress<A: Family>(scratch: &Scratch<A>) -> Passing {
     let (flow, direction) = (&scratch.flow, scratch.sighting.direction);
-    if flow.is_caught() || (accelerated() && flow.half(direction).exit_device == 0) {
+    if flow.began_at_egress() || (accelerated() && flow.exit_device(direction) == 0) {
         Passing::Nothing
     } else if direction == Direction::Request && flow.source == scratch.target.source {
         Passing::Finished
@@ -108,7 +144,7 @@ fn left_for_egress<A: Family>(scratch: &Scratch<A>) -> Passing {
 /// For a packet whose flow is in the scratch.
 #[inline(always)]
 pub(super) fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
-    if accelerated() && scratch.flow.is_short_cut() {
+    if accelerated() && scratch.flow.is_short_cut() && !skb.is_diverted() {
         let verdict = short_cut::try_it(skb, scratch);
         if verdict != Verdict::CONTINUE {
             return verdict;
@@ -117,12 +153,8 @@ pub(super) fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict 
     }
 
     let flow = &scratch.flow;
-    // No answer so far may mean a stale neighbour entry, which only routing refreshes.
-    if flow.delivery == Delivery::Bridged
-        && scratch.sighting.direction == Direction::Request
-        && flow.replies.answered
-    {
-        deliver::set_destination_mac(skb, flow.replies.mac);
+    if flow.delivery != Delivery::Routed && scratch.sighting.direction == Direction::Request {
+        readdress(skb, flow);
     }
     if let Err(reason) = deliver::translate(skb, scratch, Translation::Ingress) {
         return deliver::dropped(scratch, reason);
@@ -131,7 +163,7 @@ pub(super) fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict 
         &scratch.flow,
         scratch.sighting.direction == Direction::Request,
     );
-    if is_request || flow.is_caught() {
+    if is_request || flow.began_at_egress() {
         observe::count_packet(scratch, Path::Stack);
     }
     let Some(settings) = maps::settings::<A>() else {
@@ -139,31 +171,46 @@ pub(super) fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict 
     };
     if is_request {
         if flow.service != ServiceId::NONE {
-            skb.set_mark_bits(settings.request_mark, true);
+            skb.set_mark_bits(settings.request_mark | flow.requests.extra.mark, true);
         }
         return Verdict::CONTINUE;
     }
 
-    let must_enter_anew = settings.ipsec && ipsec::was_decrypted_as_another(scratch);
+    let must_enter_anew = ipsec::was_decrypted_as_another(skb, scratch);
+    let (flow, arrival) = (&scratch.flow, skb.arrival_device());
     if flow.is_caught() && flow.delivery != Delivery::InPlace {
         let entrance = entrance_for_frontend(skb, scratch, settings.own_device);
-        if entrance != skb.device() || entrance == LOOPBACK {
+        if entrance != arrival || entrance == LOOPBACK {
             return deliver::into_stack(skb, scratch, entrance);
         }
     }
     // The node's own error about a request on its second crossing has a route that ends here.
-    if skb.device() == LOOPBACK && !scratch.flow.is_caught() {
+    if arrival == LOOPBACK && !scratch.flow.began_at_egress() {
         return deliver::into_stack(skb, scratch, settings.own_device);
     }
     if must_enter_anew {
-        return deliver::into_stack(skb, scratch, skb.device());
+        return deliver::into_stack(skb, scratch, arrival);
     }
     Verdict::CONTINUE
 }
 
+/// For a request on a bridge's port.
+#[inline(never)]
+fn readdress<A: Family>(skb: Skb, flow: &Flow<A>) -> Option<()> {
+    match flow.delivery {
+        // No answer so far may mean a stale neighbour entry, which only routing refreshes.
+        Delivery::Bridged if flow.replies.answered => {
+            deliver::set_destination_mac(skb, flow.replies.extra)
+        }
+        Delivery::Brouted => {
+            deliver::set_destination_mac(skb, maps::devices.entry(&skb.arrival_device())?.mac)
+        }
+        _ => None,
+    }
+}
+
 /// A caught flow's reply now has the frontend as its source, and the reverse-path filter accepts
-/// that only from the device that leads there. A new Service gets its route just after its
-/// frontends, so that may have become our own device since the flow began.
+/// that only from the device that leads there.
 #[inline(never)]
 pub(super) fn entrance_for_frontend<A: Family>(
     skb: Skb,
@@ -184,7 +231,7 @@ pub(super) fn entrance_for_frontend<A: Family>(
     );
     // No device: the node has come to hold the frontend's address, as kube-proxy in IPVS mode makes it.
     // Only our own device lets a packet in from such an address.
-    if own_device != 0 && (!reach.has_device() || scratch.route.device() == own_device) {
+    if own_device != 0 && !reach.has_device() {
         own_device
     } else {
         first

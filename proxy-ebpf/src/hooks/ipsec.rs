@@ -1,25 +1,115 @@
 //! IPsec judges a packet by the tuple that it has in the stack. Where that is not its tuple on the
 //! wire, the packet crosses the stack once more.
 
-use proxy_common::{RangeSet, ServiceId};
+use proxy_common::{Facing, RangeSet, ServiceId};
 
-use crate::{kernel::maps, packet::Family, scratch::Scratch};
+use crate::{
+    kernel::{
+        Frame, Skb,
+        maps::{self, Table},
+        xfrm::{self, PolicyCount},
+    },
+    packet::Family,
+    scratch::Scratch,
+};
+
+/// What this CPU has found of the node's outbound policies, during the timer's present tick.
+#[repr(C)]
+pub struct Ipsec {
+    tick: u64,
+    count: PolicyCount,
+    policies: Policies,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+enum Policies {
+    None,
+    /// The agent has listed where they lead.
+    Listed,
+    /// The kernel has some that the agent may not know of.
+    Unlisted,
+}
+
+/// Only the stack applies policies, so on a node that has any, no packet skips it.
+#[inline(always)]
+pub(super) fn is_absent<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    policies(scratch) == Policies::None
+}
+
+/// Lets this CPU ask the kernel. XDP has no way to that but through a tc program's packet.
+#[inline(always)]
+pub(super) fn locate<A>(skb: Skb, scratch: &mut Scratch<A>) {
+    if xfrm::can_count_policies() && !scratch.ipsec.count.is_located() {
+        locate_count(skb, &mut scratch.ipsec);
+    }
+}
+
+#[inline(never)]
+fn locate_count(skb: Skb, ipsec: &mut Ipsec) {
+    ipsec.count.locate(skb);
+    ipsec.tick = 0;
+}
+
+#[inline(always)]
+fn policies<A: Family>(scratch: &mut Scratch<A>) -> Policies {
+    if xfrm::can_count_policies() {
+        if scratch.ipsec.tick != scratch.clock.tick() {
+            count_policies(scratch);
+        }
+        if scratch.ipsec.policies == Policies::Unlisted {
+            return Policies::Unlisted;
+        }
+    }
+    if maps::settings::<A>().is_some_and(|settings| settings.ipsec) {
+        Policies::Listed
+    } else {
+        Policies::None
+    }
+}
+
+#[inline(never)]
+fn count_policies<A: Family>(scratch: &mut Scratch<A>) {
+    let known = maps::settings::<A>().map_or(0, |settings| settings.ipsec_policies);
+    let is_followed =
+        maps::current_lease().is_some_and(|lease| scratch.sighting.now < lease.alive_until);
+    scratch.ipsec.tick = scratch.clock.tick();
+    scratch.ipsec.policies = match scratch.ipsec.count.read() {
+        Some(0) => Policies::None,
+        Some(count) if count == known && is_followed => Policies::Listed,
+        _ => Policies::Unlisted,
+    };
+}
 
 /// After egress has translated a packet: whether a policy may cover what it has become.
-#[inline(never)]
-pub(super) fn may_need_encrypting<A: Family>(scratch: &Scratch<A>) -> bool {
-    is_changed_and_covered(scratch, &scratch.target.destination.address)
+#[inline(always)]
+pub(super) fn may_need_encrypting<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> bool {
+    locate(skb, scratch);
+    !is_absent(scratch) && is_changed_and_covered(skb, scratch, true)
 }
 
 /// After ingress has translated a reply: whether it came out of a tunnel that its new tuple has no
 /// policy for. The stack would drop it, unless it enters anew.
-#[inline(never)]
-pub(super) fn was_decrypted_as_another<A: Family>(scratch: &Scratch<A>) -> bool {
-    is_changed_and_covered(scratch, &scratch.packet.tuple.source.address)
+#[inline(always)]
+pub(super) fn was_decrypted_as_another<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> bool {
+    locate(skb, scratch);
+    !is_absent(scratch) && is_changed_and_covered(skb, scratch, false)
 }
 
-#[inline(always)]
-fn is_changed_and_covered<A: Family>(scratch: &Scratch<A>, peer: &A) -> bool {
-    scratch.target != scratch.packet.tuple
-        && maps::is_in_ranges(RangeSet::IpsecPeers, ServiceId::NONE, peer)
+#[inline(never)]
+fn is_changed_and_covered<A: Family>(skb: Skb, scratch: &Scratch<A>, is_leaving: bool) -> bool {
+    if scratch.target == scratch.packet.tuple {
+        return false;
+    }
+    if xfrm::can_count_policies() && scratch.ipsec.policies == Policies::Unlisted {
+        // Then it is any packet between nodes. A caught one has yet to find its device.
+        return (is_leaving && scratch.flow.is_caught())
+            || (maps::devices.entry(&skb.device())).is_some_and(|it| it.facing == Facing::Network);
+    }
+    let peer = if is_leaving {
+        &scratch.target.destination.address
+    } else {
+        &scratch.packet.tuple.source.address
+    };
+    maps::is_in_ranges(RangeSet::IpsecPeers, ServiceId::NONE, peer)
 }

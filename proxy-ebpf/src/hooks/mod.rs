@@ -6,10 +6,12 @@ pub mod errand;
 pub mod handover;
 pub mod hops;
 pub mod ingress;
-mod ipsec;
+pub mod ipsec;
+mod probe;
 mod refuse;
 pub mod shared;
 mod short_cut;
+pub mod socket;
 pub mod xdp;
 
 /// Calls a function that is generic over the IP family, by a frame's ether type.

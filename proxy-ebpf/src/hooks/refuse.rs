@@ -23,7 +23,7 @@ pub fn refuse<A: Family>(
         Refusal::UnknownPort | Refusal::UnallocatedAddress | Refusal::EarlyFragment => {
             ServiceId::NONE
         }
-        _ => scratch.frontend.service,
+        _ => scratch.selection.frontend.service,
     };
     observe::refusal(scratch, reason);
     if into_answer(skb, scratch, reason).is_none() {

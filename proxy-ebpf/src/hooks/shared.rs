@@ -1,18 +1,27 @@
 //! Ingress on a device that has other tc programs: one of ours runs before them, one after.
 //!
-//! The late one does the work, so that the others see what they saw under kube-proxy. If they end
-//! the chain, requests are still caught at egress. But a packet for one of the node's addresses
-//! would reach no other hook, so the early program restores such a reply itself, and sends such a
-//! request on a [detour](proxy_common::detour).
+//! The late one does the work, so that the others see what they saw under kube-proxy. They may end
+//! the chain, though, and then it never runs. So where that would matter, the early program shows
+//! them a [probe](super::probe). If that passes the late program by, the early one translates its copy.
+//!
+//! Where no probe is possible, requests are still caught at egress. But a packet for one of the node's
+//! addresses would reach no other hook, so the early program restores such a reply itself, and sends
+//! such a request on a [detour](proxy_common::detour).
+
+use proxy_common::{Hooks, Probing, Side, probe::Checkpoint};
 
 use super::{
     by_family,
     ingress::{self, translate},
+    probe,
 };
 use crate::{
-    flows,
-    kernel::{Frame, Note, Skb, Verdict},
-    packet::Family,
+    flows::{self, Claimant},
+    kernel::{
+        Frame, LOOPBACK, Note, Skb, Verdict,
+        maps::{self, Table},
+    },
+    packet::{Family, Kind, hold, track_fragment},
     scratch::Scratch,
 };
 
@@ -29,6 +38,13 @@ struct Chain {
     is_awaited: bool,
     /// Whether one ever failed to. Others may then fail too, whatever those between them do.
     has_ended: bool,
+}
+
+impl Chain {
+    #[inline(always)]
+    fn is_open(&self) -> bool {
+        self.has_passed && !self.has_ended
+    }
 }
 
 impl Chains {
@@ -58,7 +74,21 @@ pub fn run_early(skb: Skb, ip_offset: u16) -> Verdict {
     if let Some(verdict) = ingress::obey(skb, note) {
         return verdict;
     }
-    by_family!(skb.ether_type(), restore_or_defer(skb, ip_offset), else Verdict::CONTINUE)
+    if note.is_return() {
+        return past_others(
+            by_family!(skb.ether_type(), translate(skb, note, ip_offset), else Verdict::CONTINUE),
+        );
+    }
+    by_family!(skb.ether_type(), show_to_others(skb, ip_offset), else Verdict::CONTINUE)
+}
+
+#[inline(always)]
+fn past_others(verdict: Verdict) -> Verdict {
+    if verdict == Verdict::CONTINUE {
+        Verdict::ACCEPT
+    } else {
+        verdict
+    }
 }
 
 /// Acts only on the early program's note. A second copy of it therefore does nothing, and it can
@@ -72,45 +102,92 @@ pub fn run_late(skb: Skb, ip_offset: u16) -> Verdict {
         }
         return Verdict::CONTINUE;
     }
-    take_over(skb, note);
-    by_family!(skb.ether_type(), translate(skb, ip_offset), else Verdict::CONTINUE)
+    if let Some(verdict) = take_over(skb, note) {
+        return verdict;
+    }
+    by_family!(skb.ether_type(), translate(skb, Note::NONE, ip_offset), else Verdict::CONTINUE)
 }
 
-/// For a packet that the early program has deferred, and that has got through the chain.
+/// For a packet that the early program has deferred, and that has got through the chain. Returns
+/// its verdict, unless it is to be translated.
 #[inline(always)]
-pub(super) fn take_over(skb: Skb, note: Note) {
+pub(super) fn take_over(skb: Skb, note: Note) -> Option<Verdict> {
     if note == Note::DETOURED {
         skb.end_detour();
     }
-    by_family!(skb.ether_type(), note_passage(skb), else ());
+    let verdict = by_family!(skb.ether_type(), note_passage(skb), else Verdict::CONTINUE);
+    (verdict != Verdict::CONTINUE).then_some(verdict)
 }
 
 #[inline(always)]
-fn note_passage<A: Family>(scratch: &mut Scratch<A>, skb: Skb) {
-    let chain = scratch.chains.of(skb.device());
+fn note_passage<A: Family>(scratch: &mut Scratch<A>, skb: Skb) -> Verdict {
+    let chain = scratch.chains.of(skb.arrival_device());
     (chain.has_passed, chain.is_awaited) = (true, false);
+    if probe::is_one(skb) {
+        probe::pass_tc(scratch, skb)
+    } else {
+        Verdict::CONTINUE
+    }
 }
 
 #[inline(always)]
-fn restore_or_defer<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
-    let chain = scratch.chains.of(skb.device());
+fn show_to_others<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
+    let chain = scratch.chains.of(skb.arrival_device());
     chain.has_ended |= core::mem::take(&mut chain.is_awaited);
-    let is_open = chain.has_passed && !chain.has_ended;
-    if !is_open && flows::is_reply_to_restore(skb, scratch, ip_offset) {
+    maps::forget(scratch);
+    let mut note = Note::DEFERRED;
+    if can_probe::<A>(skb) {
+        let verdict = probe_if_due(skb, scratch, ip_offset);
+        if verdict != Verdict::CONTINUE {
+            return verdict;
+        }
+    } else if !scratch.chains.of(skb.arrival_device()).is_open()
+        && flows::is_reply_to_restore(skb, scratch, ip_offset)
+    {
         // The others saw the request leave with the tuple that this reply had, not with its new one.
-        let verdict = ingress::pass_on(skb, scratch);
-        return if verdict == Verdict::CONTINUE {
-            Verdict::ACCEPT
-        } else {
-            verdict
-        };
+        return past_others(ingress::pass_on(skb, scratch));
+    } else if flows::is_request_to_the_node(skb, scratch, ip_offset) && skb.begin_detour() {
+        note = Note::DETOURED;
     }
-    let is_marked = flows::is_request_to_the_node(skb, scratch, ip_offset) && skb.begin_detour();
-    scratch.chains.of(skb.device()).is_awaited = true;
-    skb.leave_note(if is_marked {
-        Note::DETOURED
-    } else {
-        Note::DEFERRED
-    });
+    scratch.chains.of(skb.arrival_device()).is_awaited = true;
+    skb.leave_note(note);
     Verdict::CONTINUE
+}
+
+#[inline(always)]
+fn can_probe<A: Family>(skb: Skb) -> bool {
+    !skb.is_diverted()
+        && maps::settings::<A>().is_some_and(|settings| settings.probing != Probing::None)
+        && (maps::devices.entry(&skb.device())).is_some_and(|device| device.hooks == Hooks::Shared)
+}
+
+#[inline(never)]
+fn probe_if_due<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Verdict {
+    let claimant = flows::claimant(skb, scratch, ip_offset);
+    let chain = scratch.chains.of(skb.device());
+    let is_due = match claimant {
+        Claimant::Nobody => false,
+        Claimant::Unknown => {
+            if !chain.is_open() {
+                hold(skb, scratch, Side::Wire);
+            }
+            false
+        }
+        // If the chain ends for the first time, egress makes up for the late program. But it never
+        // sees a packet for the node itself.
+        Claimant::Flow => {
+            !chain.is_open() || A::addresses().contains(&scratch.packet.network.destination)
+        }
+        Claimant::Frontend => true,
+    };
+    match scratch.packet.kind {
+        _ if !is_due || skb.device() == LOOPBACK => Verdict::CONTINUE,
+        // It shares its first's verdict. As a probe, it would be held back for reassembly.
+        Kind::LaterFragment => skb.arrive_at(skb.device(), Note::PAST_OTHERS),
+        _ => {
+            // The later fragments will be here before this one is back.
+            track_fragment(scratch, Side::Wire);
+            probe::launch(skb, scratch, Checkpoint::AfterTc)
+        }
+    }
 }

@@ -5,8 +5,10 @@ use proxy_common::{Facing, Path, Refusal, Translation};
 use super::{
     deliver,
     hops::{self, Exit},
+    ipsec,
 };
 use crate::{
+    flows::lease,
     kernel::{
         Frame, Note, Reach, Skb, Verdict,
         maps::{self, Table},
@@ -19,10 +21,13 @@ use crate::{
 /// [`Verdict::CONTINUE`] means that the packet is untouched, and must cross the stack after all.
 #[inline(always)]
 pub(super) fn try_it<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
+    ipsec::locate(skb, scratch);
+    if !is_allowed(scratch) {
+        return Verdict::CONTINUE;
+    }
     let length = scratch.packet.length_on_wire(skb.segment_size());
     let hop = hops::recall(skb, scratch, length).filter(|&(_, exit)| exit != Exit::ByXdp);
-    let Some((device, exit)) = hop.filter(|_| scratch.packet.is_plain() && is_allowed::<A>())
-    else {
+    let Some((device, exit)) = hop.filter(|_| scratch.packet.is_plain()) else {
         maps::forget(scratch);
         return try_by_route(skb, scratch);
     };
@@ -46,7 +51,7 @@ fn try_by_route<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
         Kind::FirstFragment | Kind::IcmpError => packet.network.hop_limit > 1,
         _ => packet.is_plain(),
     };
-    if !may_skip_stack || !is_allowed::<A>() {
+    if !may_skip_stack {
         return Verdict::CONTINUE;
     }
     let length = packet.length_on_wire(skb.segment_size());
@@ -65,7 +70,7 @@ fn try_by_route<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
         return deliver::dropped(scratch, reason);
     }
     observe::count_packet(scratch, Path::Shortcut);
-    let exit = scratch.flow.half(scratch.sighting.direction).exit_device;
+    let exit = scratch.flow.exit_device(scratch.sighting.direction);
     let leads_to_pod = maps::devices.entry(&exit).is_some_and(|device| {
         device.facing == Facing::Pod && device.routed_as == scratch.route.device()
     });
@@ -82,10 +87,10 @@ fn try_by_route<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     deliver::along_route(skb, scratch)
 }
 
-/// Only the stack applies IPsec policies, so on a node that has any, no packet skips it.
+/// Whether the stack would do no more to the flow's packets than when it let them through.
 #[inline(always)]
-pub(super) fn is_allowed<A: Family>() -> bool {
-    maps::settings::<A>().is_some_and(|settings| !settings.ipsec)
+pub(super) fn is_allowed<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    ipsec::is_absent(scratch) && lease::is_steered_as_before(&scratch.flow)
 }
 
 /// The route that the stack would give the packet.

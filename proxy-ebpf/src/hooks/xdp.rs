@@ -54,7 +54,7 @@ fn forward<A: Family>(scratch: &mut Scratch<A>, frame: XdpFrame) -> u32 {
         _ => return XDP_PASS,
     }
     if !scratch.flow.is_short_cut()
-        || !short_cut::is_allowed::<A>()
+        || !short_cut::is_allowed(scratch)
         || awaits_checksum_offload(frame, &scratch.packet)
     {
         return XDP_PASS;
@@ -80,7 +80,7 @@ fn find_hop<A: Family>(frame: XdpFrame, scratch: &mut Scratch<A>, length: u16) -
             .entry(&device)
             .is_some_and(|device| device.xdp)
     };
-    let exit = scratch.flow.half(scratch.sighting.direction).exit_device;
+    let exit = scratch.flow.exit_device(scratch.sighting.direction);
     let is_found = route_onward(frame, scratch, length) == Reach::Resolved
         && can_send(exit)
         && (scratch.route.device() == exit || can_send(scratch.route.device()));

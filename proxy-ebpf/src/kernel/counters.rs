@@ -44,6 +44,15 @@ pub fn count_refusal(reason: Refusal) {
     }
 }
 
+/// For a socket's program, which a packet's can interrupt.
+#[inline(always)]
+pub fn count_refusal_atomically(reason: Refusal) {
+    if let Some(all) = counters.get_ptr_mut(0) {
+        // SAFETY: an array's values are never freed.
+        super::atomic::fetch_add(unsafe { &mut (&mut (*all).refused)[reason] }, 1);
+    }
+}
+
 #[inline(always)]
 pub fn count_flow(event: FlowEvent) {
     count(|all| &mut all.flows[event]);

@@ -5,6 +5,8 @@ use core::{arch::asm, ffi::c_void, hint::cold_path, mem::offset_of};
 use aya_ebpf::{bindings::xdp_md, helpers::bpf_redirect, programs::XdpContext};
 use proxy_common::{Mac, Sum};
 
+use super::socket::Sock;
+
 /// Headers must begin within this many bytes. It is a mask, which bounds them for the verifier.
 const MAX_OFFSET: u16 = 0x7ff;
 
@@ -19,6 +21,14 @@ pub trait Frame: Copy {
     /// The device that the packet came in by, or zero if the node itself sent it.
     fn arrival_device(self) -> u32;
     fn len(self) -> u32;
+    /// Whether the frame is addressed to the MAC of the device that it came in by.
+    fn is_for_this_device(self) -> bool;
+    /// The mark that netfilter and routing rules see.
+    fn mark(self) -> u32;
+    /// The socket that sent it, if that is on this machine.
+    fn socket(self) -> Option<Sock>;
+    /// The user who owns that socket.
+    fn owner(self) -> u32;
     /// Moves the first `length` bytes into the linear part. Earlier windows become invalid.
     fn pull(self, length: u32) -> bool;
     /// Updates the TCP or UDP checksum at `offset` for new addresses and ports.
@@ -201,6 +211,23 @@ impl Frame for XdpFrame {
         // SAFETY: arithmetic only, which must stay 64 bits wide because these are pointers.
         unsafe { asm!("{0} -= {1}", inout(reg) length, in(reg) start, options(nostack, nomem)) };
         length as u32
+    }
+
+    /// The program passes on any other frame before it asks.
+    fn is_for_this_device(self) -> bool {
+        true
+    }
+
+    fn socket(self) -> Option<Sock> {
+        None
+    }
+
+    fn mark(self) -> u32 {
+        0
+    }
+
+    fn owner(self) -> u32 {
+        0
     }
 
     fn pull(self, _length: u32) -> bool {

@@ -77,14 +77,14 @@ pub fn random() -> u32 {
     unsafe { bpf_get_prandom_u32() }
 }
 
-/// A loop whose body the verifier checks once, not once per turn.
+/// A loop whose body the verifier checks once, not once per turn. Returns how many turns it began.
 #[inline(always)]
-pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) {
+pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) -> u32 {
     extern "C" fn turn<F: FnMut(u32) -> ControlFlow<()>>(index: u32, body: &mut F) -> i64 {
         body(index).is_break().into()
     }
     // SAFETY: the kernel calls `turn` with `body`, and only until the helper returns.
-    unsafe {
+    let turns = unsafe {
         bpf_loop(
             times,
             turn::<F> as *mut c_void,
@@ -92,4 +92,5 @@ pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) {
             0,
         )
     };
+    (turns.cast_unsigned() & 0xffff_ffff) as u32
 }

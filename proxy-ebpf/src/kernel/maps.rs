@@ -12,9 +12,11 @@ use aya_ebpf::{
 };
 use proxy_common::{
     Address, Affinity, AffinityKey, AgentRecord, Backend, BackendKey, Bystander, Candidate,
-    ClusterIpOwner, Connections, Device, EndpointKey, EndpointState, Flow, FlowKey, Frontend,
-    FrontendKey, Ipv4, Ipv6, Lease, NodeAddress, RangeKey, RangeSet, ScheduleKey, SchedulePage,
-    Service, ServiceId, ServiceName, Settings, Tracer, Turns, blocks::Decision, limits,
+    ClusterIpOwner, Connections, Device, Endpoint, EndpointKey, EndpointState, Flow, FlowKey,
+    Frontend, FrontendKey, Ipv4, Ipv6, Lease, Mac, NodeAddress, RangeKey, RangeSet, ScheduleKey,
+    SchedulePage, Service, ServiceId, ServiceName, Settings, Tracer, Turns,
+    blocks::{Decision, Facts},
+    limits, probe,
 };
 
 pub use super::table::{Insert, Table, current, successor};
@@ -67,13 +69,19 @@ pub static to_turns: Slots<Sparse<ServiceId, Turns, { limits::PLACEHOLDER }>> = 
 #[btf_map]
 pub static devices: Sparse<u32, Device, { limits::DEVICES }> = HashMap::new();
 #[btf_map]
+pub static macs: Sparse<Mac, u8, { limits::DEVICES }> = HashMap::new();
+#[btf_map]
+static probes: Array<probe::Record, { probe::RECORDS }> = Array::new();
+#[btf_map]
+static probe_count: Array<u64, 1> = Array::new();
+#[btf_map]
 static ranges: RangeTrie = RangeTrie::new();
 #[btf_map]
 static held_count: Array<u64, 4> = Array::new();
 #[btf_map]
 static last_service: Array<ServiceId, 1> = Array::new();
 #[btf_map]
-pub static lease: Array<Lease, 1> = Array::new();
+static lease: Array<Lease, 1> = Array::new();
 #[btf_map]
 static agent: Array<AgentRecord, 1> = Array::new();
 
@@ -115,6 +123,7 @@ family_maps! {
     new_affinity, to_new_affinity_v4, to_new_affinity_v6: Slots<LruHashMap<AffinityKey<A>, Affinity<A>, { limits::PLACEHOLDER }>>;
     connections, to_connections_v4, to_connections_v6: Slots<Sparse<EndpointKey<A>, Connections, { limits::PLACEHOLDER }>>;
     blocks, to_blocks_v4, to_blocks_v6: Slots<Sparse<u32, Decision, { limits::PLACEHOLDER }>>;
+    shared_ports, shared_ports_v4, shared_ports_v6: LruHashMap<FlowKey<A>, Endpoint<A>, { limits::SHARED_PORTS }>;
     tracer, tracer_v4, tracer_v6: Array<Tracer<A>, 1>;
     held, held_v4, held_v6: Array<Held<A>, { 2 * limits::HELD_FRAGMENTS }>;
     scratch, scratch_v4, scratch_v6: PerCpuArray<Scratch<A>, 1>;
@@ -154,6 +163,40 @@ pub fn routed_as(device: u32) -> u32 {
 #[inline(always)]
 pub fn settings<'a, A: FamilyMaps>() -> Option<&'a Settings<A>> {
     A::settings().get(0)
+}
+
+#[inline(always)]
+pub fn current_lease<'a>() -> Option<&'a Lease> {
+    lease.get(0)
+}
+
+/// The place of a ticket's record. Other CPUs use the same places; its `ticket` tells whether they did.
+#[inline(always)]
+pub fn probe_record<'a>(ticket: u32) -> Option<&'a mut probe::Record> {
+    #[expect(clippy::cast_possible_truncation, reason = "there are few")]
+    let record = probes.get_ptr_mut(ticket % probe::RECORDS as u32)?;
+    // SAFETY: an array's values are never freed.
+    Some(unsafe { &mut *record })
+}
+
+/// A number that no other CPU gets.
+#[inline(always)]
+pub fn next_probe() -> Option<u64> {
+    // SAFETY: an array's values are never freed.
+    Some(atomic::fetch_add(
+        unsafe { &mut *probe_count.get_ptr_mut(0)? },
+        1,
+    ))
+}
+
+/// Counted as a [`Decision`] does. `None` past the last.
+#[inline(always)]
+pub fn bit_of(facts: &Facts, bit: u32) -> Option<bool> {
+    let index = opaque(bit as usize / 8);
+    // SAFETY: the index is within the struct, which has no hidden padding.
+    let byte = (index < size_of::<Facts>())
+        .then(|| unsafe { *core::ptr::from_ref(facts).cast::<u8>().add(index) })?;
+    Some(byte << (bit % 8) & 0x80 != 0)
 }
 
 #[inline(never)]
@@ -201,7 +244,7 @@ pub fn fence() {
 /// Has the compiler read the scratch anew from here on. What it keeps in registers or on the stack,
 /// the verifier tells apart, and older ones would check all that follows once for each value.
 #[inline(always)]
-pub fn forget<A>(scratch: &mut Scratch<A>) {
+pub fn forget<T>(scratch: &mut T) {
     // SAFETY: as in `fence`.
     unsafe { asm!("goto +0 /* {0} */", in(reg) scratch, options(nostack)) };
 }

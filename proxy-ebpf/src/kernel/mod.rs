@@ -8,6 +8,7 @@
 )]
 
 pub mod atomic;
+mod context;
 pub mod counters;
 mod frame;
 mod helpers;
@@ -15,9 +16,11 @@ pub mod maps;
 mod once;
 mod route;
 mod skb;
+pub mod socket;
 pub mod succession;
 mod table;
 pub mod traces;
+pub mod xfrm;
 
 pub use frame::{Frame, Window, XdpFrame};
 pub use helpers::{Clock, LOOPBACK, accelerated, metered_ports, now, random, repeat, tick};

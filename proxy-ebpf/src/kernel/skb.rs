@@ -8,15 +8,20 @@ use aya_ebpf::{
         TC_ACT_UNSPEC, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
     },
     helpers::{
-        bpf_clone_redirect, bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
-        bpf_redirect_peer, bpf_skb_adjust_room, bpf_skb_change_head, bpf_skb_change_tail,
-        bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes,
+        bpf_clone_redirect, bpf_csum_update, bpf_get_socket_uid, bpf_l4_csum_replace, bpf_redirect,
+        bpf_redirect_neigh, bpf_redirect_peer, bpf_skb_adjust_room, bpf_skb_change_head,
+        bpf_skb_change_tail, bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_pull_data,
+        bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
 use proxy_common::{Sum, detour};
 
-use super::{Frame, Route};
+use super::{
+    Frame, Route,
+    context::{load, store},
+    socket::Sock,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
@@ -72,6 +77,18 @@ impl Note {
     /// For a handover: ingress has seen it. This note keeps no hook from its work.
     pub const SEEN: Self = Self(Self::OURS | 0x87);
 
+    /// For ingress: the copy of a probe, whose ticket is in its mark.
+    pub const WAITING: Self = Self(Self::OURS | 0x88);
+    /// For ingress: other people's programs have seen it, and it is still to be translated.
+    pub const PAST_OTHERS: Self = Self(Self::OURS | 0x89);
+    /// The same for a later fragment, which has let its first's probe go ahead.
+    pub const REQUEUED: Self = Self(Self::OURS | 0x8a);
+
+    /// Whether the packet has come to this ingress before.
+    pub fn is_return(self) -> bool {
+        (Self::WAITING.0..=Self::REQUEUED.0).contains(&self.0)
+    }
+
     pub fn is_deferral(self) -> bool {
         self == Self::DEFERRED || self == Self::DETOURED
     }
@@ -86,22 +103,15 @@ impl Note {
     }
 }
 
+const PACKET_HOST: u32 = 0;
+
 #[derive(Clone, Copy)]
 pub struct Skb(*mut __sk_buff);
 
-/// Reads one field of the context. In assembly, since the verifier allows only whole, direct loads,
-/// and the compiler may keep a field's address in a register.
 macro_rules! field {
-    ($skb:expr, $field:ident) => {{
-        let value: u64;
-        // SAFETY: the context is valid while the program runs, and each field read is a `u32`.
-        unsafe {
-            asm!("{0} = *(u32 *)({1} + {2})", out(reg) value, in(reg) $skb.0, const offset_of!(__sk_buff, $field), options(nostack, readonly));
-        }
-        #[expect(clippy::cast_possible_truncation, reason = "the load has 32 bits")]
-        let value = value as u32;
-        value
-    }};
+    ($skb:expr, $field:ident) => {
+        load::<{ offset_of!(__sk_buff, $field) }>($skb.0.cast())
+    };
 }
 
 impl Skb {
@@ -137,17 +147,29 @@ impl Skb {
     }
 
     pub fn leave_note(self, note: Note) {
-        // SAFETY: the context is valid while the program runs, and tc may write this field.
-        unsafe { (&raw mut (*self.0).tc_index).write_volatile(note.0) }
+        store::<{ offset_of!(__sk_buff, tc_index) }>(self.context(), note.0);
     }
 
-    /// Sets or clears `bits` in the mark that netfilter and routing rules see.
+    pub fn set_mark(self, mark: u32) {
+        store::<{ offset_of!(__sk_buff, mark) }>(self.context(), mark);
+    }
+
+    pub fn priority(self) -> u32 {
+        field!(self, priority)
+    }
+
+    pub fn set_priority(self, priority: u32) {
+        store::<{ offset_of!(__sk_buff, priority) }>(self.context(), priority);
+    }
+
+    /// Whether an ingress program runs at an `ifb` device, which a filter has diverted the packet to.
+    pub fn is_diverted(self) -> bool {
+        self.device() != self.arrival_device()
+    }
+
     pub fn set_mark_bits(self, bits: u32, set: bool) {
-        let mark = field!(self, mark);
-        // SAFETY: as in `leave_note`.
-        unsafe {
-            (&raw mut (*self.0).mark).write_volatile(if set { mark | bits } else { mark & !bits });
-        }
+        let mark = self.mark();
+        self.set_mark(if set { mark | bits } else { mark & !bits });
     }
 
     /// Fails for a packet that has a mark of someone else's in those bits.
@@ -246,8 +268,7 @@ impl Skb {
 
     /// Has the packet arrive at the other end of the veth `device`, as addressed to it.
     pub fn arrive_at_peer_of(self, device: u32) -> Verdict {
-        const PACKET_HOST: u32 = 0;
-        if field!(self, pkt_type) != PACKET_HOST {
+        if !self.is_for_this_device() {
             // SAFETY: the helper takes only the context.
             unsafe { bpf_skb_change_type(self.0, PACKET_HOST) };
         }
@@ -293,6 +314,24 @@ impl Frame for Skb {
 
     fn len(self) -> u32 {
         field!(self, len)
+    }
+
+    fn is_for_this_device(self) -> bool {
+        field!(self, pkt_type) == PACKET_HOST
+    }
+
+    #[inline(always)]
+    fn socket(self) -> Option<Sock> {
+        Sock::at::<{ offset_of!(__sk_buff, __bindgen_anon_2) }>(self.context())
+    }
+
+    fn mark(self) -> u32 {
+        field!(self, mark)
+    }
+
+    fn owner(self) -> u32 {
+        // SAFETY: the helper takes only the context.
+        unsafe { bpf_get_socket_uid(self.0) }
     }
 
     fn pull(self, length: u32) -> bool {

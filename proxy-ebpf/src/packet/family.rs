@@ -40,6 +40,8 @@ pub trait Family: FamilyMaps {
     /// `change` is the sum of the new addresses less that of the old.
     fn set_addresses(header: Window, source: Self, destination: Self, change: Sum);
     fn count_hop(header: Window);
+    /// Makes a first fragment a datagram of its own, which reassembly does not hold back.
+    fn end_datagram(frame: impl Frame, network: &Network<Self>) -> Option<()>;
     /// Gives a header a new total length and a fresh hop limit.
     fn reuse_header(header: Window, length: u16);
     /// Writes a whole header for an ICMP message, but for its addresses, which must be zero.

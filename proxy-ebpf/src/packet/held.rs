@@ -74,7 +74,10 @@ pub fn hold<A: Family>(skb: Skb, scratch: &Scratch<A>, side: Side) -> Option<()>
     held.length = skb.copy_to(&mut held.frame)?;
     held.datagram = fragment::key(network, side);
     held.since = scratch.sighting.now;
-    held.device = skb.device();
+    held.device = match side {
+        Side::Wire => skb.arrival_device(),
+        Side::Stack => skb.device(),
+    };
     maps::fence();
     held.ticket = ticket;
     maps::fence();

@@ -124,6 +124,13 @@ impl Family for Ipv4 {
     }
 
     #[inline(always)]
+    fn end_datagram(frame: impl Frame, network: &Network<Self>) -> Option<()> {
+        let header = frame.window(network.offset, Self::HEADER.into())?;
+        set_word(header, offset_of!(Ipv4Hdr, frags), 0);
+        Some(())
+    }
+
+    #[inline(always)]
     fn reuse_header(header: Window, length: u16) {
         set_word(header, LENGTH, length);
         set_word(

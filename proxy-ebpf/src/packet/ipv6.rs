@@ -166,6 +166,15 @@ impl Family for Ipv6 {
     }
 
     #[inline(always)]
+    fn end_datagram(frame: impl Frame, network: &Network<Self>) -> Option<()> {
+        let header = frame.window(network.fragment.offset.wrapping_sub(8), 8)?;
+        header.set_u16(2, 0);
+        // Conntrack would join it to the fragments that have overtaken it.
+        header.set_u32(4, !network.fragment.id);
+        Some(())
+    }
+
+    #[inline(always)]
     fn reuse_header(header: Window, length: u16) {
         header.set_u16(LENGTH, length - Self::HEADER);
         header.set_raw(HOPS, HOP_LIMIT);

@@ -15,7 +15,7 @@ pub use fragment::{DatagramKey, DatagramPorts, note_short_cut, track_fragment};
 pub use held::{Held, hold, release_held, replay};
 pub use parse::{parse, read_source_mac};
 use proxy_common::{Protocol, Tuple};
-pub use rewrite::{awaits_checksum_offload, count_hop, rewrite, rewrite_whole};
+pub use rewrite::{awaits_checksum_offload, count_hop, make_whole, rewrite, rewrite_whole};
 
 /// What was read from a packet. Offsets count from the start of the frame.
 #[repr(C)]

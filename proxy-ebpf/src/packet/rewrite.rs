@@ -169,6 +169,20 @@ pub fn count_hop<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Option<(
     Some(())
 }
 
+/// Makes a first fragment look like a whole datagram to conntrack, and spoils it for its receiver.
+#[inline(never)]
+pub fn make_whole<A: Family>(frame: impl Frame, packet: &Packet<A>) -> Option<()> {
+    const UDP_LENGTH: usize = 4;
+    let network = &packet.network;
+    A::end_datagram(frame, network)?;
+    if packet.protocol == Protocol::Udp {
+        let header = frame.window(network.payload_offset, 8)?;
+        header.set_u16(UDP_LENGTH, network.payload_length().try_into().ok()?);
+        header.set_u16(checksum_offset(Protocol::Udp).into(), 0);
+    }
+    Some(())
+}
+
 /// Whether the checksum field is as a sender with offload leaves it. Virtual devices hand over
 /// such packets, and XDP would send them on without the note that says so.
 #[inline(always)]

@@ -251,6 +251,7 @@ fn load_programs(
     let switches = Switches {
         accelerate: options.accelerate,
         log_flows: options.logs_flows(),
+        count_ipsec_policies: true,
         metered_ports: options.metered_ports,
     };
     let mut programs = Programs::load_with(loader, pins, switches)?;

@@ -62,7 +62,6 @@ impl Services {
         }
         let mut schedule = Schedule::new(self.repairs.period, Instant::now());
         let mut outcome = self.write();
-        self.node.complete_destinations().await;
         heap::trim();
         let (mut is_serving, mut is_repair_failing) = (false, false);
         let mut batch = Vec::new();
@@ -193,6 +192,7 @@ impl Services {
         (self.progress).passed(start.elapsed(), !self.writer.is_behind());
         if has_udp {
             self.udp_changed.notify_one();
+            self.node.udp_changed.notify_one();
         }
         self.report();
         for (service, note) in complaints {
@@ -273,9 +273,6 @@ impl Services {
         let report = self.writer.take_report();
         if report.has_flows_to_count {
             self.sweep_is_due.notify_one();
-        }
-        for change in report.destinations {
-            _ = self.node.destinations.send(change);
         }
         for Conflict {
             frontend,

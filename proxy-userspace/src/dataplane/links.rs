@@ -30,8 +30,8 @@ pub enum Hook {
     /// Ahead of them.
     Early = 3,
     Xdp = 4,
-    /// The early program again, at the egress of an `ifb` device. It meets the packets that a classic
-    /// filter ahead of ours has diverted there.
+    /// At the egress of an `ifb` device, for the packets that a classic filter has diverted there. It
+    /// is the early program as a filter, since that filter is ahead of ours, and the late one by tcx.
     Diverted = 5,
 }
 
@@ -57,12 +57,7 @@ impl Hook {
 
     pub fn program(self, framing: Framing) -> String {
         let suffix = if framing == Framing::Ip { "_ip" } else { "" };
-        let hook = if self == Self::Diverted {
-            Self::Early
-        } else {
-            self
-        };
-        format!("shunt_{}{suffix}", hook.name())
+        format!("shunt_{}{suffix}", self.name())
     }
 
     /// Where an older state's program on this hook looks for its successor.
@@ -71,8 +66,8 @@ impl Hook {
             Self::Egress => Role::Egress,
             Self::Ingress => Role::Ingress,
             Self::Late => Role::Late,
-            Self::Early | Self::Diverted => Role::Early,
-            Self::Xdp => return None,
+            Self::Early => Role::Early,
+            Self::Xdp | Self::Diverted => return None,
         };
         Some(handover::slot(role, framing == Framing::Ip))
     }
@@ -185,6 +180,15 @@ impl Link {
         Self::all_of(device).find(|link| link.to_string() == name)
     }
 
+    /// The hook whose program it runs.
+    pub fn role(self) -> Hook {
+        match (self.hook, self.means) {
+            (Hook::Diverted, Means::Filter) => Hook::Early,
+            (Hook::Diverted, Means::Link) => Hook::Late,
+            (hook, _) => hook,
+        }
+    }
+
     fn pin(self, pins: &Pins) -> PathBuf {
         pins.links_folder().join(self.to_string())
     }
@@ -205,7 +209,7 @@ impl Link {
     /// The tcx chain that this link belongs in: ours, and everyone else's.
     pub fn chain(self) -> anyhow::Result<Vec<u32>> {
         let direction = match self.hook {
-            Hook::Egress => bpf_attach_type::BPF_TCX_EGRESS,
+            Hook::Egress | Hook::Diverted => bpf_attach_type::BPF_TCX_EGRESS,
             _ => bpf_attach_type::BPF_TCX_INGRESS,
         };
         syscall::tcx_chain(self.device, direction).context("listing the device's tc programs")
@@ -222,7 +226,7 @@ impl Link {
     ) -> anyhow::Result<Change> {
         let pin = self.pin(pins);
         if self.means == Means::Filter {
-            let name = self.hook.program(framing);
+            let name = self.role().program(framing);
             let program = programs.classifier(&name)?;
             // A filter cannot be pinned, so a folder says that there may be one.
             fs::create_dir_all(&pin)?;
@@ -250,7 +254,9 @@ impl Link {
     ) -> anyhow::Result<()> {
         let link = self.load(programs, framing)?.attach(self).or_else(|_| {
             // A chain takes no program twice, so this needs another copy. Links keep theirs.
-            programs.classifier(&self.hook.program(framing))?.unload()?;
+            programs
+                .classifier(&self.role().program(framing))?
+                .unload()?;
             self.load(programs, framing)?.attach(self)
         })?;
         link.pin(self.moved_pin(pins))?;
@@ -279,7 +285,7 @@ impl Link {
     }
 
     fn load(self, programs: &mut Programs, framing: Framing) -> anyhow::Result<Attachable<'_>> {
-        match self.hook {
+        match self.role() {
             Hook::Xdp => programs.xdp().map(Attachable::Xdp),
             hook => programs
                 .classifier(&hook.program(framing))
@@ -288,7 +294,7 @@ impl Link {
     }
 }
 
-fn remove_link(pin: &Path) -> io::Result<()> {
+pub(super) fn remove_link(pin: &Path) -> io::Result<()> {
     unless_missing(syscall::detach_pinned_link(pin).and_then(|()| fs::remove_file(pin)))
 }
 
@@ -323,7 +329,7 @@ impl Attachable<'_> {
         match self {
             Self::Tc(program) => {
                 let (direction, order) = match link.hook {
-                    Hook::Egress => (TcAttachType::Egress, LinkOrder::first()),
+                    Hook::Egress | Hook::Diverted => (TcAttachType::Egress, LinkOrder::first()),
                     Hook::Early => (TcAttachType::Ingress, LinkOrder::first()),
                     _ => (TcAttachType::Ingress, LinkOrder::last()),
                 };

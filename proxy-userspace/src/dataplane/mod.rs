@@ -2,6 +2,7 @@
 //! serving while no agent runs.
 
 mod cell;
+pub mod checkpoint;
 pub mod classic;
 mod counters;
 pub mod counts;
@@ -9,6 +10,7 @@ mod errand;
 pub mod expiry;
 pub mod flow_table;
 mod folder;
+mod kernel_types;
 mod links;
 mod maps;
 mod meters;
@@ -25,6 +27,7 @@ mod schema;
 mod service_codec;
 mod service_maps;
 mod slots;
+pub mod socket_hooks;
 mod states;
 mod syscall;
 mod table;
@@ -36,6 +39,7 @@ mod versions;
 mod view;
 
 pub use cell::MapCell;
+pub use checkpoint::probing_supported;
 pub use counters::{CounterMap, Totals};
 pub use folder::MapFolder;
 pub use links::{Change, Framing, Hook, Link, Means, has_tcx, tcx_programs};

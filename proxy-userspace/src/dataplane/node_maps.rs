@@ -9,13 +9,14 @@ use std::{
 use anyhow::Context;
 use aya::maps::{Array, MapData};
 use ipnet::IpNet;
-use proxy_common::{Address, Device, Ipv4, Ipv6, NodeAddress, RangeSet, Settings};
+use proxy_common::{Address, Device, Ipv4, Ipv6, Mac, NodeAddress, RangeSet, Settings};
 use zerocopy::TryFromBytes;
 
 use super::{MapFolder, Pins, Table, family_map, range_trie::RangeTrie, syscall::Raw};
 
 pub struct NodeMaps {
     devices: Mirror<u32, Device>,
+    macs: Mirror<Mac, u8>,
     addresses_v4: Mirror<Ipv4, NodeAddress>,
     addresses_v6: Mirror<Ipv6, NodeAddress>,
     pub settings_v4: FamilySettings<Ipv4>,
@@ -29,6 +30,7 @@ impl NodeMaps {
         let ranges = RangeTrie::open(pins)?;
         Ok(Self {
             devices: Mirror::open(pins, "devices")?,
+            macs: Mirror::open(pins, "macs")?,
             addresses_v4: Mirror::open(pins, &family_map::<Ipv4>("addresses"))?,
             addresses_v6: Mirror::open(pins, &family_map::<Ipv6>("addresses"))?,
             settings_v4: FamilySettings::open(pins)?,
@@ -40,8 +42,10 @@ impl NodeMaps {
 
     /// Undoes what someone else has changed, and says in how many entries.
     pub fn repair(&mut self) -> anyhow::Result<usize> {
-        let mirrors =
-            self.devices.repair()? + self.addresses_v4.repair()? + self.addresses_v6.repair()?;
+        let mirrors = self.devices.repair()?
+            + self.macs.repair()?
+            + self.addresses_v4.repair()?
+            + self.addresses_v6.repair()?;
         let settings = self.settings_v4.repair()? + self.settings_v6.repair()?;
 
         let found: HashSet<_> = self.ranges.of_the_node()?.into_iter().collect();
@@ -56,6 +60,10 @@ impl NodeMaps {
 
     pub fn set_devices(&mut self, devices: &HashMap<u32, Device>) -> anyhow::Result<()> {
         self.devices.set(devices)
+    }
+
+    pub fn set_macs(&mut self, macs: impl Iterator<Item = Mac>) -> anyhow::Result<()> {
+        self.macs.set(&macs.map(|mac| (mac, 0)).collect())
     }
 
     /// Whether the map says that NodePorts are served on `address`.

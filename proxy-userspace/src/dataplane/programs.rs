@@ -6,14 +6,18 @@ use anyhow::{Context, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Map, MapData, MapType},
-    programs::{ProgramError, SchedClassifier, Xdp},
+    programs::{CgroupSockAddr, ProgramError, ProgramType, SchedClassifier, Xdp},
+    sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::{
-    MapFolder, Pins, maps,
+    MapFolder, Pins,
+    kernel_types::KernelTypes,
+    maps,
     object::{Declarations, OBJECT},
+    syscall,
 };
 
 /// Fixed when the programs load, so that what is off costs nothing.
@@ -21,6 +25,8 @@ use super::{
 pub struct Switches {
     pub accelerate: bool,
     pub log_flows: bool,
+    /// Whether they read the kernel's own count of IPsec policies, where they can.
+    pub count_ipsec_policies: bool,
     /// How many Service ports may have a meter.
     pub metered_ports: u16,
 }
@@ -50,11 +56,16 @@ impl Programs {
     pub fn load_with(loader: Loader, pins: &Pins, switches: Switches) -> anyhow::Result<Self> {
         let accelerate = u8::from(switches.accelerate);
         let log_level = if switches.log_flows { u8::MAX } else { 0 };
+        let namespace = syscall::namespace_cookie()?;
+        let layout = switches.count_ipsec_policies.then(kernel_layout);
+        let layout = layout.unwrap_or_default();
         let Loader(mut loader) = loader;
         loader
             .btf(None)
             .verifier_log_level(VerifierLogLevel::STATS)
             .override_global("ACCELERATE", &accelerate, true)
+            .override_global("NODE_NAMESPACE", &namespace, true)
+            .override_global("KERNEL_LAYOUT", &layout, true)
             .override_global("METERED_PORTS", &switches.metered_ports, true)
             .override_global(aya_log::LEVEL, &log_level, true);
         maps::adopt(pins, &mut loader)?;
@@ -85,9 +96,10 @@ impl Programs {
 
     /// Another handle on one of their maps.
     pub(super) fn share_map(&self, name: &str) -> anyhow::Result<Map> {
-        let Some(Map::Array(map) | Map::ArrayOfMaps(map) | Map::RingBuf(map)) = self.0.map(name)
+        let Some(Map::Array(map) | Map::ArrayOfMaps(map) | Map::HashMap(map) | Map::RingBuf(map)) =
+            self.0.map(name)
         else {
-            bail!("the programs have no array or ring {name}");
+            bail!("the programs have no such map as {name}");
         };
         let descriptor = map.fd().as_fd().try_clone_to_owned()?;
         Ok(Map::from_map_data(MapData::from_fd(descriptor)?)?)
@@ -96,6 +108,18 @@ impl Programs {
     /// A tc program. Each is loaded when it is first needed, since verifying takes a while.
     pub fn classifier(&mut self, name: &str) -> anyhow::Result<&mut SchedClassifier> {
         let program: &mut SchedClassifier = self
+            .0
+            .program_mut(name)
+            .context("no such program")?
+            .try_into()?;
+        if program.fd().is_err() {
+            program.load().map_err(|error| refusal(name, &error))?;
+        }
+        Ok(program)
+    }
+
+    pub fn socket_program(&mut self, name: &str) -> anyhow::Result<&mut CgroupSockAddr> {
+        let program: &mut CgroupSockAddr = self
             .0
             .program_mut(name)
             .context("no such program")?
@@ -131,6 +155,21 @@ impl Programs {
             }
         })
     }
+}
+
+/// All zeros unless the programs may read the kernel's memory, which a lockdown can forbid.
+fn kernel_layout() -> [u32; 3] {
+    let may_read = is_helper_supported(
+        ProgramType::SchedClassifier,
+        BpfHelper::BPF_FUNC_probe_read_kernel,
+    );
+    let types = KernelTypes::get().filter(|_| may_read.unwrap_or(false));
+    let layout = types.map(|types| types.layout).unwrap_or_default();
+    [
+        layout.skb_device,
+        layout.device_net,
+        layout.net_ipsec_policies,
+    ]
 }
 
 /// In one line, without the statistics that newer verifiers add for each function.

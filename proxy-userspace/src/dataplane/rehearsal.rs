@@ -10,13 +10,17 @@ use aya::{
 };
 use bytes::{BufMut, BytesMut};
 use proxy_common::{
-    Address, Affinity, AffinityKey, Connections, EndpointKey, Label, Protocol, Segment, ServiceId,
-    Trace, Tracer, Tuple, Turns, slot,
+    Address, Affinity, AffinityKey, Connections, EndpointKey, Label, Lease, Mac, Protocol, Segment,
+    ServiceId, Trace, Tracer, Tuple, Turns, slot,
 };
 use zerocopy::TryFromBytes;
 
 use super::{
-    MapCell, MapFolder, Programs, Table, errand::ethernet_header, family_map, object::Declarations,
+    MapCell, MapFolder, Programs, Table,
+    errand::ethernet_header,
+    family_map,
+    object::Declarations,
+    syscall::{Raw, RawMap},
 };
 
 /// Without their `to_` and their family.
@@ -60,10 +64,19 @@ impl Rehearsal {
         maps: &MapFolder,
         protocol: Protocol,
         tuple: Tuple<A>,
+        enforces_rules: bool,
     ) -> anyhow::Result<Self> {
         let mut programs = Programs::borrow(maps, |name| {
             let name = name.strip_prefix(slot::PREFIX).unwrap_or(name);
-            ONLY_READ.contains(&name.trim_end_matches("_v4").trim_end_matches("_v6"))
+            let name = name.trim_end_matches("_v4").trim_end_matches("_v6");
+            ONLY_READ.contains(&name) || (enforces_rules && name == "blocks")
+        })?;
+        // The packet is addressed to the node, and no probe of it could come back.
+        let mut macs: RawMap<Mac, u8> = programs.share_map("macs")?.try_into()?;
+        macs.insert(Raw::new(Mac::NONE), Raw::new(0), 0)?;
+        MapCell(programs.share_map("lease")?.try_into()?).set(Lease {
+            skip_probes_until: u32::MAX,
+            ..Lease::default()
         })?;
         for name in ["flows", "evictable"].map(family_map::<A>) {
             let map = Declarations::get()?.make(&name, SPARE_ENTRIES)?;

@@ -10,7 +10,7 @@ use std::{
     io,
     mem::{self, MaybeUninit},
     os::{
-        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
@@ -24,9 +24,11 @@ use aya::{
         lpm_trie::{Key, LpmTrie},
     },
 };
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
 use nix::{errno::Errno, libc};
 use zerocopy::TryFromBytes;
+
+use crate::plan::IpFamily;
 
 /// A key or value as the kernel holds it. Anyone with bpftool can have written any bytes there.
 #[derive(Clone, Copy)]
@@ -84,22 +86,100 @@ fn open_pin(pin: &Path) -> io::Result<OwnedFd> {
     let mut open = empty_attributes();
     open.__bindgen_anon_4.pathname = path.as_ptr() as u64;
     // SAFETY: `path` outlives the call.
-    let descriptor = unsafe { bpf(bpf_cmd::BPF_OBJ_GET, &mut open) }?;
-    // SAFETY: the command returned a new descriptor, which nothing else owns.
+    unsafe { bpf_open(bpf_cmd::BPF_OBJ_GET, &mut open) }
+}
+
+/// # Safety
+/// As for [`bpf`], and `command` must return a new descriptor.
+unsafe fn bpf_open(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    let descriptor = unsafe { bpf(command, attributes) }?;
+    // SAFETY: nothing else owns a new descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor.try_into().map_err(io::Error::other)?) })
+}
+
+pub fn pin(object: BorrowedFd, pin: &Path) -> io::Result<()> {
+    let path = CString::new(pin.as_os_str().as_bytes())?;
+    let mut attributes = empty_attributes();
+    attributes.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    attributes.__bindgen_anon_4.bpf_fd = object.as_raw_fd().cast_unsigned();
+    // SAFETY: `path` outlives the call.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &mut attributes) }?;
+    Ok(())
+}
+
+pub fn load_program(
+    name: &str,
+    kind: bpf_prog_type,
+    attach_type: u32,
+    instructions: &[bpf_insn],
+) -> io::Result<OwnedFd> {
+    let mut attributes = empty_attributes();
+    // SAFETY: any bytes are valid in a union of integers.
+    let load = unsafe { &mut attributes.__bindgen_anon_3 };
+    (load.prog_type, load.expected_attach_type) = (kind as u32, attach_type);
+    load.insns = instructions.as_ptr() as u64;
+    load.insn_cnt = instructions.len().try_into().map_err(io::Error::other)?;
+    load.license = c"Dual MIT/GPL".as_ptr() as u64;
+    for (character, byte) in load.prog_name.iter_mut().zip(name.bytes()) {
+        *character = libc::c_char::from_ne_bytes([byte]);
+    }
+    // SAFETY: the instructions and the licence outlive the call.
+    unsafe { bpf_open(bpf_cmd::BPF_PROG_LOAD, &mut attributes) }
+}
+
+/// In this thread's network namespace.
+pub fn link_to_prerouting(
+    program: BorrowedFd,
+    family: IpFamily,
+    priority: i32,
+) -> io::Result<OwnedFd> {
+    let family = match family {
+        IpFamily::V4 => libc::NFPROTO_IPV4,
+        IpFamily::V6 => libc::NFPROTO_IPV6,
+    };
+    let mut attributes = empty_attributes();
+    attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd().cast_unsigned();
+    attributes.link_create.attach_type = bpf_attach_type::BPF_NETFILTER as u32;
+    attributes.link_create.__bindgen_anon_3.netfilter.pf = family.cast_unsigned();
+    attributes.link_create.__bindgen_anon_3.netfilter.priority = priority;
+    // SAFETY: the command takes no pointer.
+    unsafe { bpf_open(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
+}
+
+/// Gives a pinned link another program.
+pub fn update_link(pin: &Path, program: impl AsFd) -> io::Result<()> {
+    let link = open_pin(pin)?;
+    let mut attributes = empty_attributes();
+    attributes.link_update.link_fd = link.as_raw_fd().cast_unsigned();
+    attributes.link_update.__bindgen_anon_1.new_prog_fd =
+        program.as_fd().as_raw_fd().cast_unsigned();
+    // SAFETY: the command takes no pointer.
+    unsafe { bpf(bpf_cmd::BPF_LINK_UPDATE, &mut attributes) }?;
+    Ok(())
 }
 
 /// For a tcx or XDP link. Zero once it is detached.
 pub fn device_of_link(pin: &Path) -> io::Result<u32> {
-    // The type, two ids and padding come first. Both kinds of link go on with the device.
-    let (link, mut info) = (open_pin(pin)?, [0_u32; 5]);
+    let [a, b, c, d, ..] = target_of_link(pin)?.to_ne_bytes();
+    Ok(u32::from_ne_bytes([a, b, c, d]))
+}
+
+/// The id of a cgroup link's cgroup. Zero once it is detached.
+pub fn cgroup_of_link(pin: &Path) -> io::Result<u64> {
+    target_of_link(pin)
+}
+
+/// What a link's description has after its type, two ids and padding.
+fn target_of_link(pin: &Path) -> io::Result<u64> {
+    let (link, mut info) = (open_pin(pin)?, [0_u64; 3]);
     let mut attributes = empty_attributes();
     attributes.info.bpf_fd = link.as_raw_fd().cast_unsigned();
     attributes.info.info_len = size_of_val(&info).try_into().map_err(io::Error::other)?;
     attributes.info.info = info.as_mut_ptr() as u64;
     // SAFETY: the kernel writes at most `info_len` bytes there.
     unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes) }?;
-    Ok(info[4])
+    Ok(info[2])
 }
 
 /// Takes a pinned link off its device now. Unpinning alone does so only some time later.
@@ -144,9 +224,7 @@ pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
     attributes.__bindgen_anon_7.btf = btf.as_ptr() as u64;
     attributes.__bindgen_anon_7.btf_size = btf.len().try_into().map_err(io::Error::other)?;
     // SAFETY: `btf` outlives the call.
-    let descriptor = unsafe { bpf(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }?;
-    // SAFETY: the command returned a new descriptor, which nothing else owns.
-    Ok(unsafe { OwnedFd::from_raw_fd(descriptor.try_into().map_err(io::Error::other)?) })
+    unsafe { bpf_open(bpf_cmd::BPF_BTF_LOAD, &mut attributes) }
 }
 
 /// Empties one slot of an array of maps. One that is empty already is no error.
@@ -370,4 +448,22 @@ unsafe fn write_batch<K: Copy + 'static, V: Copy + 'static>(
         done: if count < keys.len() { count } else { 0 },
         cause,
     })
+}
+
+/// What tells this thread's network namespace from others, in a socket's program.
+pub fn namespace_cookie() -> io::Result<u64> {
+    const SO_NETNS_COOKIE: i32 = 71;
+    let socket = std::os::unix::net::UnixDatagram::unbound()?;
+    let (mut cookie, mut length) = (0_u64, 8);
+    // SAFETY: the kernel writes at most `length` bytes there.
+    Errno::result(unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &raw mut length,
+        )
+    })?;
+    Ok(cookie)
 }

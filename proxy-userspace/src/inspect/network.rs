@@ -1,12 +1,8 @@
 //! Asking the kernel about devices and routes.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use futures::TryStreamExt;
-use proxy_common::Protocol;
 use rtnetlink::{
     Handle,
     packet_route::{
@@ -64,23 +60,7 @@ impl Network {
 
     /// `None` if there is none, or one that refuses.
     pub fn route_to(&self, address: IpAddr) -> Option<Route> {
-        self.look_up(address, Vec::new())
-    }
-
-    /// The same for one port, which rules may lead elsewhere.
-    pub fn route_to_port(&self, to: SocketAddr, protocol: Protocol) -> Option<Route> {
-        let details = vec![
-            RouteAttribute::IpProto(protocol as u8),
-            RouteAttribute::Dport(to.port()),
-        ];
-        // The kernel looks up no route for SCTP's ports.
-        self.look_up(to.ip(), details)
-            .or_else(|| self.route_to(to.ip()))
-    }
-
-    fn look_up(&self, address: IpAddr, details: Vec<RouteAttribute>) -> Option<Route> {
         let mut request = RouteMessage::default();
-        request.attributes = details;
         (
             request.header.address_family,
             request.header.destination_prefix_length,

@@ -13,8 +13,8 @@ use std::{
 
 use nix::{ifaddrs::getifaddrs, net::if_::if_nametoindex};
 use proxy_common::{
-    Address, Delivery, Flow, FlowKey, Half, IdleLimits, Ipv4, Ipv6, Key, Protocol, Side, Tally,
-    traffic::SHARED_METER,
+    Address, Delivery, Flow, FlowKey, Half, IdleLimits, Ipv4, Ipv6, Key, Mac, Marking, Protocol,
+    Side, Tally, traffic::SHARED_METER,
 };
 use tracing::info;
 use zerocopy::TryFromBytes;
@@ -163,10 +163,6 @@ impl<'a, A: Address + TryFromBytes> Adopter<'a, A> {
         let mut devices = self.node.devices.iter();
         let entrance = devices.find(|(address, _)| *address == frontend.address.to_ip());
         let now = expiry::now()?;
-        let half = Half {
-            answered: true,
-            ..Half::SILENT
-        };
         let flow = Flow {
             id: fastrand::u32(..),
             // The next sweep counts it, if its Service has least-connections.
@@ -185,8 +181,14 @@ impl<'a, A: Address + TryFromBytes> Adopter<'a, A> {
             first_device: entrance.map_or(0, |(_, name)| if_nametoindex(&**name).unwrap_or(0)),
             first_seen: now,
             last_seen: now,
-            requests: half,
-            replies: half,
+            requests: Half {
+                answered: true,
+                ..Half::silent(Marking::NONE)
+            },
+            replies: Half {
+                answered: true,
+                ..Half::silent(Mac::NONE)
+            },
         };
         Ok(Some((flow, entry)))
     }

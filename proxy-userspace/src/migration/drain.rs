@@ -14,7 +14,7 @@ use std::{
 };
 
 use proxy_common::{
-    Address, Frontend, FrontendKey, IdleLimits, Ipv4, Ipv6, NodeAddress, Phase, Protocol,
+    Address, Delivery, Frontend, FrontendKey, IdleLimits, Ipv4, Ipv6, NodeAddress, Phase, Protocol,
     ServiceId, Side, limits::DRAIN_PATIENCE,
 };
 use tokio::time::sleep;
@@ -145,7 +145,14 @@ impl Drain {
     fn read<A: Address + TryFromBytes>(&self, flows: &mut Flows) -> anyhow::Result<()> {
         let now = expiry::now()?;
         flow_table::open::<A>(&self.pins)?.visit(|key, flow| {
-            if key.side != Side::Stack || flow.is_expired(now, &self.idle_limits) {
+            // Such a connection goes on by itself once the programs are gone.
+            let needs_no_program = flow.delivery == Delivery::Socket
+                && flow.protocol == Protocol::Tcp
+                && flow.source == flow.client;
+            if key.side != Side::Stack
+                || needs_no_program
+                || flow.is_expired(now, &self.idle_limits)
+            {
                 return;
             }
             let idle = now.saturating_sub(flow.last_seen);

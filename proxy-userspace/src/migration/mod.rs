@@ -10,7 +10,7 @@ pub mod drain;
 mod ipvs;
 pub mod kube_proxy;
 mod nat_rules;
-mod netlink;
+pub(crate) mod netlink;
 pub(crate) mod nfnetlink;
 pub mod old_flows;
 mod reservations;

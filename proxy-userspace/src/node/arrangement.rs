@@ -33,11 +33,11 @@ impl Situation {
         use Means::{Filter, Link as Tcx};
         // The late program acts only on the early one's note, so this can follow or precede any other.
         const MIXED: &[(Hook, Means)] = &[(Egress, Tcx), (Late, Filter), (Early, Tcx)];
-        let is_leaving_tcx = !self.uses_tcx && self.has_tcx_links;
+        let is_leaving_tcx = !self.uses_tcx && self.has_tcx_links && !self.is_shaper;
         let is_shared = self.is_shared || is_leaving_tcx;
         let last: &[_] = match (self.uses_tcx, self.qdisc, is_shared) {
-            // tcx meets every packet before a filter can divert it.
-            (true, ..) | (_, Qdisc::Ingress, _) if self.is_shaper => &[],
+            (true, ..) if self.is_shaper => &[(Diverted, Tcx)],
+            (_, Qdisc::Ingress, _) if self.is_shaper => &[],
             _ if self.is_shaper => &[(Diverted, Filter)],
             (true, Qdisc::None, false) => &[(Egress, Tcx), (Ingress, Tcx)],
             (true, Qdisc::None, true) => &[(Egress, Tcx), (Late, Tcx), (Early, Tcx)],

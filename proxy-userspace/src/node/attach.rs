@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::Context;
 use aya::maps::{MapData, ProgramArray};
+use proxy_common::Hooks;
 use tracing::{debug, info, warn};
 
 use super::{
@@ -111,7 +112,7 @@ impl Attacher {
     ) -> anyhow::Result<()> {
         let program = |link: &Link| {
             let framing = layout.edges.get(&link.device)?.framing;
-            Some((link.hook.slot(framing)?, link.hook.program(framing)))
+            Some((link.role().slot(framing)?, link.role().program(framing)))
         };
         for (slot, name) in self
             .pinned
@@ -409,6 +410,25 @@ impl Attacher {
         self.pinned.keys().any(|link| link.hook == Hook::Early)
     }
 
+    /// Whether some request may meet an early program, and then neither a late one nor an egress hook
+    /// that could restore its replies.
+    pub fn has_incomplete_hooks(&self) -> bool {
+        (self.pinned.keys()).any(|link| {
+            link.role() == Hook::Early && self.hooks_of(link.device) == Hooks::Incomplete
+        })
+    }
+
+    pub fn hooks_of(&self, device: u32) -> Hooks {
+        let has = |hook| {
+            Link::all_of(device).any(|link| link.hook == hook && self.pinned.contains_key(&link))
+        };
+        match (has(Hook::Egress), has(Hook::Early), has(Hook::Late)) {
+            (true, true, true) => Hooks::Shared,
+            (true, false, _) if has(Hook::Ingress) => Hooks::Alone,
+            _ => Hooks::Incomplete,
+        }
+    }
+
     /// The devices that have the XDP program.
     pub fn xdp_devices(&self) -> impl Iterator<Item = u32> {
         let links = self.pinned.keys().filter(|link| link.hook == Hook::Xdp);
@@ -416,7 +436,7 @@ impl Attacher {
     }
 }
 
-fn lock(programs: &Mutex<Programs>) -> MutexGuard<'_, Programs> {
+pub(super) fn lock(programs: &Mutex<Programs>) -> MutexGuard<'_, Programs> {
     // A thread that panics ends the agent, and leaves the programs whole.
     programs.lock().unwrap_or_else(PoisonError::into_inner)
 }

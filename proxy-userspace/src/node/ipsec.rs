@@ -14,6 +14,8 @@ pub struct Policies {
     /// `None` on a kernel without IPsec.
     events: Option<TokioSocket>,
     destinations: Vec<IpNet>,
+    /// Of the outbound policies.
+    count: u32,
     is_stale: bool,
 }
 
@@ -36,6 +38,7 @@ impl Policies {
             is_stale: events.is_some(),
             events,
             destinations: Vec::new(),
+            count: 0,
         };
         policies.catch_up().await?;
         Ok(policies)
@@ -45,8 +48,8 @@ impl Policies {
         &self.destinations
     }
 
-    pub fn any(&self) -> bool {
-        !self.destinations.is_empty()
+    pub fn count(&self) -> u32 {
+        self.count
     }
 
     pub async fn changed(&mut self) {
@@ -62,7 +65,8 @@ impl Policies {
         if let Some(events) = self.events.as_ref().filter(|_| self.is_stale) {
             // One reading covers all events that wait. The socket does not block.
             while events.socket_ref().recv_from_full().is_ok() {}
-            self.destinations = dump().await.context("listing the IPsec policies")?;
+            let all = dump().await.context("listing the IPsec policies")?;
+            (self.count, self.destinations) = (all.len().try_into()?, IpNet::aggregate(&all));
             self.is_stale = false;
         }
         Ok(())
@@ -92,7 +96,7 @@ async fn dump() -> anyhow::Result<Vec<IpNet>> {
             let message = messages.split_to(length);
             let mut body = message.slice(NETLINK_HEADER..);
             match message.slice(4..).get_u16_ne() {
-                DONE => return Ok(IpNet::aggregate(&destinations)),
+                DONE => return Ok(destinations),
                 ERROR => return Err(io::Error::from_raw_os_error(-body.try_get_i32_ne()?).into()),
                 _ => destinations.extend(outbound_destination(&body)),
             }

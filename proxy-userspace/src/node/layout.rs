@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use proxy_common::{Address, Device, Facing};
+use proxy_common::{Address, Device, Facing, Hooks};
 
 use super::topology::{DeviceAddress, Kind, Master, NetDevice, Topology};
 use super::{NodeConfig, PodDetection, own_device};
@@ -15,7 +15,7 @@ use crate::{dataplane::Framing, plan::IpFamily};
 pub struct Layout {
     /// The devices to attach to.
     pub edges: BTreeMap<u32, Edge>,
-    /// With `xdp` unset, since that depends on how attaching goes.
+    /// With `xdp` and `hooks` unset, since those depend on how attaching goes.
     pub devices: HashMap<u32, Device>,
     /// The node's own, as far as others can reach them.
     pub addresses: HashSet<IpAddr>,
@@ -72,7 +72,8 @@ impl Layout {
                     xdp: false,
                     brings_pods,
                     needs_route: device.is_ip_tunnel,
-                    padding: [0; 2],
+                    hooks: Hooks::Incomplete,
+                    padding: 0,
                     mtu: device.mtu,
                 },
             );

@@ -4,15 +4,16 @@ mod arrangement;
 mod attach;
 mod channels;
 mod config;
+mod former_routes;
 mod handover;
+mod hooks;
 mod ipsec;
 mod layout;
 mod netlink;
+mod orphans;
 mod own_device;
-mod route_socket;
-mod route_survey;
 mod route_table;
-mod routes;
+mod routing;
 mod rules;
 mod settings;
 mod shortfalls;
@@ -30,7 +31,7 @@ use std::{
 };
 
 use anyhow::bail;
-use proxy_common::{NodeAddress, RangeSet};
+use proxy_common::{NodeAddress, Probing, RangeSet};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
@@ -39,16 +40,19 @@ use tracing::warn;
 
 use self::{
     attach::Attacher,
+    former_routes::Remains,
     handover::{Handover, Stage},
+    hooks::NodeHooks,
     ipsec::Policies,
     layout::Layout,
     netlink::Netlink,
-    routes::Surroundings,
+    orphans::Orphans,
+    routing::Routing,
     shortfalls::Shortfalls,
     xdp_senders::XdpSenders,
 };
 pub use self::{
-    channels::{Destination, DestinationChange, NodeHandle, NodeInbox, NodeObject, channels},
+    channels::{NodeHandle, NodeInbox, NodeObject, channels},
     config::{NodeConfig, NodePortAddresses, PodDetection},
 };
 use crate::{
@@ -79,9 +83,12 @@ pub fn clean_up(pin_root: &Path, last_look: impl FnOnce(&Pins)) -> anyhow::Resul
             last_look(pins);
         }
         let netlink = Netlink::connect().await?;
-        rules::set_rules(netlink.requests(), &BTreeSet::new()).await?;
+        // First, so that no probe is sent that could not be recorded.
+        pins.map_or(Ok(()), Pins::remove_all)?;
+        Routing::default().write(netlink.requests()).await?;
         own_device::remove(&netlink).await?;
-        pins.map_or(Ok(()), Pins::remove_all)
+        former_routes::remove_unused(netlink.requests(), None).await?;
+        Ok(())
     })
 }
 
@@ -105,7 +112,12 @@ pub struct Node {
     lacks_programs: bool,
     /// Where health check ports are to listen.
     listening: watch::Sender<BTreeSet<IpAddr>>,
-    surroundings: watch::Sender<Surroundings>,
+    pins: Arc<Pins>,
+    hooks: NodeHooks,
+    orphans: Orphans,
+    /// `None` until it has been written.
+    routing: Option<Routing>,
+    former_routes: Remains,
 }
 
 impl Node {
@@ -116,12 +128,20 @@ impl Node {
         config: NodeConfig,
         inbox: NodeInbox,
     ) -> anyhow::Result<Self> {
-        let (surroundings, for_routes) = watch::channel(Surroundings::default());
-        let attacher = Attacher::adopt(pins.clone(), programs, &config, inbox.repairs.clone())?;
+        let attacher = Attacher::adopt(
+            pins.clone(),
+            programs.clone(),
+            &config,
+            inbox.repairs.clone(),
+        )?;
         let netlink = Netlink::connect().await?;
         // Before anything is written or replaced, so that a failure leaves the old programs serving.
         let layout = Layout::of(netlink.topology(), &[], &config);
         attacher.load_programs(&layout)?;
+        let hooks = NodeHooks::start(pins.clone(), programs)?;
+        let mut orphans = Orphans::new(pins.clone(), inbox.udp_changed);
+        orphans.adopt();
+        let former_routes = former_routes::find(netlink.requests()).await?;
         let handover = Handover::begin(pins.clone(), config.drain_period, &attacher, &layout)?;
         let mut node = Self {
             config,
@@ -140,18 +160,14 @@ impl Node {
             is_attached: inbox.is_attached,
             lacks_programs: false,
             listening: inbox.node_port_addresses,
-            surroundings,
+            pins,
+            hooks,
+            orphans,
+            routing: None,
+            former_routes,
             xdp_senders: XdpSenders::default(),
         };
         node.reconcile().await?;
-        // A task of its own, so that thousands of routes never delay a new pod's programs.
-        tokio::spawn(routes::follow(
-            route_table::connect()?,
-            inbox.destinations,
-            for_routes,
-            inbox.is_routed,
-            node.repairs.clone(),
-        ));
         Ok(node)
     }
 
@@ -168,11 +184,17 @@ impl Node {
             tokio::select! {
                 () = sleep_until(check_at) => {
                     is_intact = self.repair_maps();
+                    self.repair_hooks().await;
                     check_at = Instant::now() + self.repairs.period;
-                    continue;
+                    // No event tells of a changed sysctl.
+                    let object = self.applied.borrow().clone();
+                    if self.write_settings(object.as_ref()).is_ok() {
+                        continue;
+                    }
                 }
                 changed = self.netlink.changed() => changed?,
                 () = self.ipsec.changed() => {}
+                () = self.orphans.changed() => {}
                 Ok(()) = self.object.changed() => {}
                 () = self.attacher.out_of_order(&self.layout) => {}
                 () = self.handover.is_due() => {}
@@ -213,12 +235,75 @@ impl Node {
         true
     }
 
+    /// Undoes what someone else has changed. Network managers remove what they do not know.
+    async fn repair_hooks(&mut self) {
+        let mut repaired = vec![(Damage::Link, self.hooks.repair())];
+        match &self.routing {
+            Some(routing) => match routing.write(self.netlink.requests()).await {
+                Ok(found) => repaired.extend([
+                    (Damage::Route, Ok(found.routes)),
+                    (Damage::Rule, Ok(found.rules)),
+                ]),
+                Err(error) => repaired.push((Damage::Route, Err(error))),
+            },
+            None => self.write_routing().await,
+        }
+        for (kind, outcome) in repaired {
+            match outcome {
+                Ok(0) => {}
+                Ok(count) => {
+                    warn!(?kind, count, "repaired what someone else had changed");
+                    self.repairs.count(kind, count);
+                }
+                Err(error) => warn!(?kind, "checking the node: {error:#}"),
+            }
+        }
+        self.remove_former_routes().await;
+    }
+
+    /// A failure is tried again with the next change or check.
+    async fn write_routing(&mut self) {
+        let (layout, topology) = (&self.layout, self.netlink.topology());
+        let needs_detour = self.attacher.has_incomplete_hooks()
+            || (self.attacher.shares_a_device() && self.hooks.probing() == Probing::None);
+        let addresses = layout.addresses.iter().copied();
+        let wanted = Routing {
+            device: (layout.own_device)
+                .map(|index| (index, topology.devices[&index].carrier_losses)),
+            families: addresses.clone().map(IpFamily::of).collect(),
+            probe_program: self.hooks.probe_program(),
+            detoured: addresses.filter(|_| needs_detour).collect(),
+            orphans: self.orphans.lasting.clone(),
+            has_former_rules: self.former_routes.rules,
+        };
+        if self.routing.as_ref() == Some(&wanted) {
+            return;
+        }
+        let written = wanted.write(self.netlink.requests()).await;
+        if let Err(error) = &written {
+            warn!("writing shunt's routes and rules: {error:#}; trying again");
+        }
+        self.routing = written.is_ok().then_some(wanted);
+    }
+
+    /// Only once the sockets' programs have taken their place, and no other state has flows.
+    async fn remove_former_routes(&mut self) {
+        if self.former_routes == Remains::default() || self.handover.advance() != Stage::Done {
+            return;
+        }
+        match former_routes::remove_unused(self.netlink.requests(), Some(&self.pins)).await {
+            Ok(remains) => self.former_routes = remains,
+            Err(error) => warn!("removing the routes of an earlier release: {error:#}"),
+        }
+        self.write_routing().await;
+    }
+
     async fn reconcile(&mut self) -> anyhow::Result<()> {
         let stage = self.handover.advance();
         self.netlink.catch_up().await?;
         self.ipsec.catch_up().await?;
-        // Without it, the node's own sockets still reach Services by the default route.
-        let own_device = own_device::ensure(&mut self.netlink, self.ipsec.any()).await;
+        // Most nodes can do without it.
+        let own_device = own_device::ensure(&mut self.netlink).await;
         if matches!(own_device, Ok(true)) && self.layout.own_device.is_some() {
             warn!(
                 "someone had removed {} or set it down; it is back",
@@ -232,12 +317,13 @@ impl Node {
         let failure = own_device.err();
         shortfalls
             .extend(failure.map(|error| format!("setting up {}: {error:#}", own_device::NAME)));
-        self.shortfalls.set(shortfalls);
         let primary = object.as_ref().map_or(&[][..], |object| &object.addresses);
         self.layout = Layout::of(self.netlink.topology(), primary, &self.config);
         let on_ipvs_device = &self.netlink.topology().ipvs_addresses;
         self.ipvs_addresses
             .set(on_ipvs_device, &self.layout.addresses);
+        // Before the settings have the programs send probes.
+        self.write_routing().await;
         self.write_maps(object.as_ref())?;
         publish(&self.applied, object);
         self.attacher
@@ -251,21 +337,26 @@ impl Node {
             }
             Ok(()) => self.lacks_programs = false,
         }
-        if self
-            .xdp_senders
-            .mark(&self.attacher, &mut self.layout, self.netlink.topology())
-        {
-            self.maps.set_devices(&self.layout.devices)?;
+        shortfalls.extend(self.hooks.shortfall());
+        shortfalls.extend(self.orphans.failure.clone());
+        if self.attacher.shares_a_device() {
+            let failure = self.hooks.record_after_tc().err();
+            shortfalls.extend(failure.map(|error| format!("{error:#}")));
         }
-        // Only now: a route must not lead to our device before its programs do.
-        let surroundings = Surroundings::of(
-            self.netlink.topology(),
-            &self.layout,
-            self.ipsec.any(),
-            self.attacher.shares_a_device(),
-        );
-        publish(&self.surroundings, surroundings);
+        self.shortfalls.set(shortfalls);
+        self.write_devices()?;
+        self.write_routing().await;
         Ok(())
+    }
+
+    fn write_devices(&mut self) -> anyhow::Result<()> {
+        let topology = self.netlink.topology();
+        (self.xdp_senders).mark(&self.attacher, &mut self.layout, topology);
+        for (&index, device) in &mut self.layout.devices {
+            device.hooks = self.attacher.hooks_of(index);
+        }
+        (self.maps).set_macs(topology.devices.values().map(|device| device.mac))?;
+        self.maps.set_devices(&self.layout.devices)
     }
 
     fn attach(&mut self, stage: Stage) -> anyhow::Result<()> {
@@ -276,15 +367,14 @@ impl Node {
             .keep_old_programs(matches!(stage, Stage::Draining(_)));
         self.attacher
             .reconcile(&self.layout, self.netlink.topology())?;
+        self.hooks.attach_to_sockets();
         publish(&self.is_attached, true);
         self.handover.finish()
     }
 
     /// What depends on the Node object stays as an earlier agent left it, until that is known.
     fn write_maps(&mut self, object: Option<&NodeObject>) -> anyhow::Result<()> {
-        self.xdp_senders
-            .mark(&self.attacher, &mut self.layout, self.netlink.topology());
-        self.maps.set_devices(&self.layout.devices)?;
+        self.write_devices()?;
 
         let filter = &self.config.node_port_addresses;
         let has_node_ports = |address| match (filter, object) {
@@ -326,18 +416,24 @@ impl Node {
             self.maps
                 .set_ranges(RangeSet::NodePortClients, &self.config.node_port_clients)?;
         }
+        self.write_settings(object)?;
+        self.maps
+            .set_ranges(RangeSet::NodePortClients, &self.config.node_port_clients)
+    }
+
+    fn write_settings(&mut self, object: Option<&NodeObject>) -> anyhow::Result<()> {
         let mut config = self.config.clone();
         config.source_ports = config.source_ports.or(self.handover.source_ports());
         let facts = settings::Facts {
             config: &config,
             object,
             own_device: self.layout.own_device,
-            ipsec: self.ipsec.any(),
+            default_sources: &self.layout.default_sources,
+            ipsec_policies: self.ipsec.count(),
+            probing: self.hooks.probing(),
         };
         facts.write(&mut self.maps.settings_v4)?;
-        facts.write(&mut self.maps.settings_v6)?;
-        self.maps
-            .set_ranges(RangeSet::NodePortClients, &self.config.node_port_clients)
+        facts.write(&mut self.maps.settings_v6)
     }
 }
 

@@ -1,4 +1,4 @@
-//! `shunt0`: where the node's own packets for Services are routed, and where packets come in that
+//! `shunt0`: where packets are routed that must meet an egress hook, and where packets come in that
 //! must cross the stack once more. It is one end of a veth pair, since every kernel for Kubernetes
 //! has veth; nothing that reaches the other end goes further.
 
@@ -13,10 +13,7 @@ use rtnetlink::{
     },
 };
 
-use super::{
-    netlink::Netlink,
-    topology::{Kind, Topology},
-};
+use super::{netlink::Netlink, topology::Kind};
 use crate::dataplane::MissingModule;
 
 pub const NAME: &str = "shunt0";
@@ -24,8 +21,11 @@ pub const PEER: &str = "shunt1";
 /// Never a source. On a device without any address, even a loose reverse-path filter is strict.
 pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(169, 254, 83, 72));
 
+/// The way to the backend decides what fits, and egress tells the sender.
+const MTU: u32 = 0xffff;
+
 /// Makes the pair if need be, and mends what differs. Says whether `shunt0` was missing or down.
-pub async fn ensure(netlink: &mut Netlink, has_ipsec: bool) -> anyhow::Result<bool> {
+pub async fn ensure(netlink: &mut Netlink) -> anyhow::Result<bool> {
     let requests = netlink.requests().clone();
     let topology = netlink.topology();
     let found = topology
@@ -50,7 +50,6 @@ pub async fn ensure(netlink: &mut Netlink, has_ipsec: bool) -> anyhow::Result<bo
         netlink.reread().await?;
     }
     let topology = netlink.topology();
-    let mtu = smallest_mtu(topology, has_ipsec);
     let mut is_changed = false;
     for (&index, device) in topology
         .devices
@@ -58,7 +57,7 @@ pub async fn ensure(netlink: &mut Netlink, has_ipsec: bool) -> anyhow::Result<bo
         .filter(|(_, device)| device.kind == Kind::Own)
     {
         let takes_any_source = device.name == PEER || device.takes_any_source;
-        if !device.is_up || device.mtu != mtu || !takes_any_source {
+        if !device.is_up || device.mtu != MTU || !takes_any_source {
             const LOOSE: i32 = 2;
             let mut conf = InetDevConf::default();
             (conf.rp_filter, conf.accept_local) = (LOOSE, 1);
@@ -69,7 +68,7 @@ pub async fn ensure(netlink: &mut Netlink, has_ipsec: bool) -> anyhow::Result<bo
                 .link()
                 .set(
                     LinkUnspec::new_with_index(index)
-                        .mtu(mtu)
+                        .mtu(MTU)
                         .up()
                         .append_extra_attribute(conf)
                         .build(),
@@ -104,23 +103,4 @@ pub async fn remove(netlink: &Netlink) -> anyhow::Result<()> {
         netlink.requests().link().del(index).execute().await?;
     }
     Ok(())
-}
-
-/// The stack cuts packets to fit before the backend is chosen, so they must fit every way there.
-fn smallest_mtu(topology: &Topology, has_ipsec: bool) -> u32 {
-    /// ESP in UDP in IPv6, with the longest initialization vector, padding and check value.
-    const IPSEC_OVERHEAD: u32 = 128;
-    /// Below it, the device would lose IPv6.
-    const LEAST: u32 = 1280;
-    let carriers = topology.devices.values().filter(|device| {
-        device.is_up
-            && device.framing.is_some()
-            && !matches!(device.kind, Kind::Own | Kind::Mirror | Kind::Shaper)
-    });
-    carriers
-        .map(|device| device.mtu)
-        .min()
-        .unwrap_or(LEAST)
-        .saturating_sub(if has_ipsec { IPSEC_OVERHEAD } else { 0 })
-        .clamp(LEAST, u16::MAX.into())
 }

@@ -1,49 +1,31 @@
-//! Reading and writing one of our routing tables, or our routes in the local one.
+//! Reading and writing one of our routing tables.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{collections::HashMap, net::IpAddr, os::fd::RawFd};
 
 use anyhow::Context;
 use ipnet::IpNet;
 use nix::errno::Errno;
 use rtnetlink::{
     Handle, RouteMessageBuilder,
+    packet_core::DefaultNla,
     packet_route::{
         AddressFamily,
-        route::{
-            RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteScope,
-            RouteType,
-        },
+        route::{RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType},
     },
 };
 
-use super::{netlink, route_socket::RouteSocket, rules::LOCAL_TABLE};
-use crate::plan::IpFamily;
-
-/// Tells our routes in the local table from the kernel's, and lets those win.
-const METRIC: u32 = 21320;
-
-/// A socket of the caller's own, since each runs only one dump at a time.
-pub fn connect() -> anyhow::Result<Handle> {
-    // Strict, so that a dump of routes can be of one table.
-    let (connection, requests, _) = rtnetlink::new_connection_with_strict_check()?;
-    tokio::spawn(connection);
-    Ok(requests)
-}
+use super::netlink;
+use crate::{
+    migration::nfnetlink::{attribute, nest, text_attribute},
+    plan::IpFamily,
+};
 
 /// Where a route of ours leads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub device: u32,
-    pub source: Option<IpAddr>,
-    /// Makes it a local route.
-    pub local_mtu: Option<u32>,
-}
-
-/// A route that is in a table.
-pub struct Found {
-    pub destination: IpNet,
-    /// `None` for a kind of route that we never write.
-    pub target: Option<Target>,
+pub enum Target {
+    Device(u32),
+    /// To this program, by a local route.
+    Program(RawFd),
 }
 
 #[derive(Clone, Copy)]
@@ -53,83 +35,48 @@ pub struct Table<'a> {
 }
 
 impl Table<'_> {
-    pub async fn visit(self, mut visit: impl FnMut(Found, &RouteMessage)) -> anyhow::Result<()> {
+    /// With each route's destination.
+    pub async fn routes(
+        self,
+        is_wanted: impl Fn(&RouteMessage) -> bool,
+    ) -> anyhow::Result<Vec<(IpNet, RouteMessage)>> {
+        let mut routes = Vec::new();
         netlink::visit_routes(self.requests, self.id, |message| {
-            if let Some(found) = Found::ours(self.id, message) {
-                visit(found, message);
-            }
+            let found = destination(message).filter(|_| is_wanted(message));
+            routes.extend(found.map(|destination| (destination, message.clone())));
         })
         .await
-        .with_context(|| format!("reading the routing table {}", self.id))
+        .with_context(|| format!("reading the routing table {}", self.id))?;
+        Ok(routes)
     }
 
+    /// In one step, if that destination has a route.
     pub async fn put(self, destination: IpNet, target: Target) -> anyhow::Result<()> {
-        let request = self
-            .requests
-            .route()
-            .add(self.message(destination, target)?);
+        let request = (self.requests.route()).add(self.message(destination, target)?);
         (request.replace().execute().await).with_context(|| format!("adding {destination}"))
     }
 
-    /// Puts host routes in batches, up to the first batch that fails, and says how many.
-    pub async fn put_many(self, routes: &[(IpAddr, Target)]) -> anyhow::Result<usize> {
-        /// Each route is an event for everyone who follows routes, and their sockets hold few.
-        const BATCH: usize = 64;
-        let (socket, mut count) = (RouteSocket::open()?, 0);
-        for batch in routes.chunks(BATCH) {
-            let message = |&(host, target): &(IpAddr, _)| self.message(host.into(), target);
-            if !socket.put_all(batch.iter().map(message).collect::<Result<Vec<_>, _>>()?) {
-                break;
-            }
-            count += batch.len();
-            tokio::task::yield_now().await;
-        }
-        Ok(count)
+    /// Removes a route as it was listed. One that has gone since is no error.
+    pub async fn delete(self, mut route: RouteMessage) -> anyhow::Result<()> {
+        // The kernel lists a program by its name, and would take it back only by a descriptor.
+        (route.attributes)
+            .retain(|it| !matches!(it, RouteAttribute::Encap(_) | RouteAttribute::EncapType(_)));
+        let deleted = self.requests.route().del(route).execute().await;
+        unless(Errno::ESRCH, deleted).context("removing a route")
     }
 
-    /// Says whether it was missing.
-    pub async fn put_if_missing(self, destination: IpNet, target: Target) -> anyhow::Result<bool> {
-        let request = self
-            .requests
-            .route()
-            .add(self.message(destination, target)?);
-        unless(Errno::EEXIST, request.execute().await)
-            .with_context(|| format!("adding {destination}"))
-    }
-
-    /// Wherever it leads. One that is not there is no error.
-    pub async fn delete(self, destination: IpNet) -> anyhow::Result<()> {
-        let mut message = self.builder(destination)?.build();
-        let header = &mut message.header;
-        (header.kind, header.scope) = (RouteType::Unspec, RouteScope::NoWhere);
-        header.protocol = RouteProtocol::Unspec;
-        self.delete_found(message).await.map(drop)
-    }
-
-    /// Says whether it was still there.
-    pub async fn delete_found(self, message: RouteMessage) -> anyhow::Result<bool> {
-        let request = self.requests.route().del(message);
-        unless(Errno::ESRCH, request.execute().await).context("removing a route")
-    }
-
-    /// Makes a small table hold exactly these, as far as it can. Says how many routes differed.
+    /// Makes the table hold exactly these, as far as it can. Says how many routes differed.
     pub async fn set(self, mut wanted: HashMap<IpNet, Target>) -> anyhow::Result<usize> {
-        let (mut right, mut unwanted) = (Vec::new(), Vec::new());
-        self.visit(
-            |found, message| match (found.target, wanted.get(&found.destination)) {
-                (Some(target), Some(&wanted)) if target == wanted => right.push(found.destination),
-                // It is replaced in one step.
-                (Some(_), Some(_)) => {}
-                _ => unwanted.push(message.clone()),
-            },
-        )
-        .await?;
-        for destination in right {
-            wanted.remove(&destination);
+        let mut unwanted = Vec::new();
+        for (destination, route) in self.routes(|_| true).await? {
+            match wanted.get(&destination) {
+                Some(&target) if leads_to(&route, target) => _ = wanted.remove(&destination),
+                _ => unwanted.push(route),
+            }
         }
-        let mut result = Ok(unwanted.len() + wanted.len());
-        for message in unwanted {
-            result = self.delete_found(message).await.and(result);
+        let mut result = Ok(unwanted.len().max(wanted.len()));
+        for route in unwanted {
+            result = self.delete(route).await.and(result);
         }
         for (destination, target) in wanted {
             result = self.put(destination, target).await.and(result);
@@ -137,99 +84,70 @@ impl Table<'_> {
         result
     }
 
-    fn builder(self, destination: IpNet) -> anyhow::Result<RouteMessageBuilder<IpAddr>> {
-        let mut builder = RouteMessageBuilder::<IpAddr>::new().table_id(self.id);
-        if let Some(metric) = metric_in(self.id) {
-            builder = builder.priority(metric);
-        }
-        Ok(builder.destination_prefix(destination.addr(), destination.prefix_len())?)
-    }
-
     fn message(self, destination: IpNet, target: Target) -> anyhow::Result<RouteMessage> {
-        const LOCK_MTU: u32 = 1 << 2;
-        let mut builder = self.builder(destination)?.output_interface(target.device);
-        if let Some(source) = target.source {
-            builder = builder.pref_source(source)?;
-        }
-        let mut message = builder.build();
-        if let Some(mtu) = target.local_mtu {
-            (message.header.kind, message.header.scope) = (RouteType::Local, RouteScope::Host);
-            let metrics = vec![RouteMetric::Lock(LOCK_MTU), RouteMetric::Mtu(mtu)];
-            message.attributes.push(RouteAttribute::Metrics(metrics));
-        }
+        const LOOPBACK: u32 = 1;
+        // From `linux/rtnetlink.h` and `linux/lwtunnel.h`.
+        const ENCAP_TYPE: u16 = 21;
+        const ENCAP: u16 = 22;
+        const BPF: u16 = 6;
+        const INPUT: u16 = 1;
+        const DESCRIPTOR: u16 = 1;
+        const NAME: u16 = 2;
+        let builder = RouteMessageBuilder::<IpAddr>::new().table_id(self.id);
+        let builder = builder.destination_prefix(destination.addr(), destination.prefix_len())?;
+        let program = match target {
+            Target::Device(device) => return Ok(builder.output_interface(device).build()),
+            Target::Program(program) => [
+                attribute(DESCRIPTOR, &program.to_ne_bytes()),
+                text_attribute(NAME, "shunt_probe"),
+            ],
+        };
+        let mut message = builder.output_interface(LOOPBACK).build();
+        (message.header.kind, message.header.scope) = (RouteType::Local, RouteScope::Host);
+        let encapsulation = [
+            DefaultNla::new(ENCAP_TYPE, BPF.to_ne_bytes().into()),
+            DefaultNla::new(ENCAP, nest(INPUT, &program)),
+        ];
+        (message.attributes).extend(encapsulation.map(RouteAttribute::Other));
         Ok(message)
     }
 }
 
-fn metric_in(table: u32) -> Option<u32> {
-    (table == LOCAL_TABLE).then_some(METRIC)
+fn leads_to(route: &RouteMessage, target: Target) -> bool {
+    let has = |is_sought: &dyn Fn(&RouteAttribute) -> bool| route.attributes.iter().any(is_sought);
+    match target {
+        Target::Device(device) => {
+            route.header.kind == RouteType::Unicast
+                && has(&|it| *it == RouteAttribute::Oif(device))
+                && !has(&|it| matches!(it, RouteAttribute::Gateway(_) | RouteAttribute::Via(_)))
+        }
+        Target::Program(_) => has(&|it| matches!(it, RouteAttribute::EncapType(_))),
+    }
 }
 
-/// False where the kernel answers with `errno`.
-fn unless(errno: Errno, result: Result<(), rtnetlink::Error>) -> anyhow::Result<bool> {
+pub fn everywhere(family: IpFamily) -> IpNet {
+    IpNet::new_assert(family.unspecified(), 0)
+}
+
+fn destination(route: &RouteMessage) -> Option<IpNet> {
+    let named = route.attributes.iter().find_map(|it| match *it {
+        RouteAttribute::Destination(RouteAddress::Inet(address)) => Some(address.into()),
+        RouteAttribute::Destination(RouteAddress::Inet6(address)) => Some(address.into()),
+        _ => None,
+    });
+    let family = match route.header.address_family {
+        AddressFamily::Inet => IpFamily::V4,
+        AddressFamily::Inet6 => IpFamily::V6,
+        _ => return None,
+    };
+    let address = named.unwrap_or(family.unspecified());
+    IpNet::new(address, route.header.destination_prefix_length).ok()
+}
+
+/// Succeeds also where the kernel answers with `errno`.
+pub fn unless(errno: Errno, result: Result<(), rtnetlink::Error>) -> Result<(), rtnetlink::Error> {
     match result {
-        Ok(()) => Ok(true),
-        Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -(errno as i32) => {
-            Ok(false)
-        }
-        Err(error) => Err(error.into()),
-    }
-}
-
-impl Found {
-    /// `None` for one of the kernel's own in the local table.
-    pub fn ours(table: u32, message: &RouteMessage) -> Option<Self> {
-        let has_metric = |metric| (message.attributes).contains(&RouteAttribute::Priority(metric));
-        Self::read(message).filter(|_| metric_in(table).is_none_or(has_metric))
-    }
-
-    fn read(message: &RouteMessage) -> Option<Self> {
-        let ip = |address: &RouteAddress| match *address {
-            RouteAddress::Inet(address) => Some(IpAddr::from(address)),
-            RouteAddress::Inet6(address) => Some(address.into()),
-            _ => None,
-        };
-        let header = &message.header;
-        let (family, usual_priority) = match header.address_family {
-            AddressFamily::Inet => (IpFamily::V4, 0),
-            AddressFamily::Inet6 => (IpFamily::V6, 1024),
-            _ => return None,
-        };
-        let mut destination = family.unspecified();
-        let (mut device, mut source, mut local_mtu) = (None, None, None);
-        let mut is_plain = header.tos == 0 && header.source_prefix_length == 0;
-        for attribute in &message.attributes {
-            match attribute {
-                RouteAttribute::Destination(address) => destination = ip(address)?,
-                RouteAttribute::PrefSource(address) => source = ip(address),
-                RouteAttribute::Oif(index) => device = Some(*index),
-                RouteAttribute::Metrics(metrics) => {
-                    local_mtu = metrics.iter().find_map(|metric| match metric {
-                        RouteMetric::Mtu(mtu) => Some(*mtu),
-                        _ => None,
-                    });
-                }
-                RouteAttribute::Priority(priority) => {
-                    is_plain &= [usual_priority, METRIC].contains(priority);
-                }
-                RouteAttribute::Gateway(_) | RouteAttribute::Via(_) => is_plain = false,
-                _ => {}
-            }
-        }
-        is_plain &= header.kind == local_mtu.map_or(RouteType::Unicast, |_| RouteType::Local);
-        Some(Self {
-            destination: IpNet::new(destination, header.destination_prefix_length).ok()?,
-            target: (device.filter(|_| is_plain)).map(|device| Target {
-                device,
-                source,
-                local_mtu,
-            }),
-        })
-    }
-
-    /// The address, if the route is for just one.
-    pub fn host(&self) -> Option<IpAddr> {
-        let address = self.destination.addr();
-        (self.destination == address.into()).then_some(address)
+        Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -(errno as i32) => Ok(()),
+        result => result,
     }
 }

@@ -3,12 +3,15 @@
 //! Most nodes need none. With the first rule of anyone's, the kernel gives up its short ways of
 //! routing, for every packet and for good.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use anyhow::Context;
 use futures::TryStreamExt;
 use nix::errno::Errno;
-use proxy_common::{Protocol, detour};
+use proxy_common::{Protocol, detour, probe};
 use rtnetlink::{
     Handle, IpVersion,
     packet_route::{
@@ -18,87 +21,56 @@ use rtnetlink::{
     },
 };
 
-use super::own_device;
+use super::route_table;
 use crate::plan::IpFamily;
 
-/// It holds only a default route.
-pub const PORT_TABLE: u32 = 21321;
-/// It holds the node's own addresses, as local routes with a small MTU.
-pub const OWN_ADDRESS_TABLE: u32 = 21322;
+/// It holds only a default route to `shunt0`.
+pub const SOCKET_TABLE: u32 = 21321;
 /// It leads the node's own addresses to `shunt0`. Netfilter may have given a marked packet another.
 pub const DETOUR_TABLE: u32 = 21323;
+/// It holds only a default route, whose program records probes.
+pub const PROBE_TABLE: u32 = 21324;
 pub const LOCAL_TABLE: u32 = 255;
-/// Ours are from 32 to this, ahead of the rules that CNIs add.
-const LAST_PRIORITY: u32 = 36;
-/// No range of a rule may include this port.
-pub const LAST_PORT: u16 = u16::MAX;
+/// Ahead of the rules that CNIs add.
+const SOCKET_PRIORITY: u32 = 33;
 
-/// They are added in this order, and removed in the opposite one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
-    /// It does nothing, and is where the next two lead.
-    Landing(IpFamily),
-    /// Takes forwarded packets past every [`Self::Port`], of which there can be thousands.
-    SkipForwarded(IpFamily),
-    /// Takes all other ports past each [`Self::Port`] for [`LAST_PORT`], which cannot name it.
-    SkipOtherPorts(IpFamily),
-    /// An address, an IP protocol number and a port.
-    Port(IpAddr, u8, u16),
-    /// An IP protocol number, and the first and last port, on the node's own addresses. The one
-    /// range with [`LAST_PORT`] is that of all ports.
-    OwnPorts(IpFamily, u8, u16, u16),
-    /// It matches nothing. But IPv4's reverse-path filter looks at ports only while a rule that is
-    /// not for `lo` does, and without a default route a reply passes it only by a [`Self::Port`].
-    ReadPorts,
+    /// For one connected UDP socket of the node, by its own port and its peer.
+    Socket(u16, SocketAddr),
     /// For packets on a [`detour`].
     Detour(IpFamily),
+    /// For [`probe`]s, before Linux 6.4.
+    Probe(IpFamily),
 }
 
-/// Adds and removes until exactly these lead to our tables, and says how many rules differed.
+/// Adds and removes until exactly these are there, as far as it can. Says how many rules differed.
 pub async fn set_rules(requests: &Handle, wanted: &BTreeSet<Rule>) -> anyhow::Result<usize> {
     let mut present = BTreeSet::new();
-    for family in [IpFamily::V4, IpFamily::V6] {
+    for family in IpFamily::ALL {
         let rules = list(requests, family).await?;
         present.extend(rules.iter().filter_map(|rule| Rule::read(rule, family)));
     }
-    let changed = change_rules(requests, &present, wanted).await;
-    // Someone may have changed their order alone.
-    changed.and(put_in_order(requests).await)?;
-    Ok(wanted.symmetric_difference(&present).count())
-}
-
-/// Reads nothing, unless a new rule must precede the local table's. Does all that it can, and
-/// returns the first failure.
-pub async fn change_rules(
-    requests: &Handle,
-    present: &BTreeSet<Rule>,
-    wanted: &BTreeSet<Rule>,
-) -> anyhow::Result<()> {
-    let mut result = Ok(());
-    for rule in wanted.difference(present) {
+    let mut result = Ok(wanted.symmetric_difference(&present).count());
+    for rule in wanted.difference(&present) {
         let mut request = requests.rule().add();
         *request.message_mut() = rule.message();
         let added = request.execute().await;
-        result = result.and(added.with_context(|| format!("adding the rule for {rule:?}")));
+        result = (added.with_context(|| format!("adding the rule for {rule:?}"))).and(result);
     }
-    if wanted.difference(present).any(|rule| rule.precedes_local()) {
-        result = result.and(put_in_order(requests).await);
-    }
-    for rule in (present - wanted).into_iter().rev() {
+    for rule in present.difference(wanted) {
         let removed = requests.rule().del(rule.message()).execute().await;
-        result = result.and(removed.with_context(|| format!("removing the rule for {rule:?}")));
+        result = (removed.with_context(|| format!("removing the rule for {rule:?}"))).and(result);
+    }
+    for family in IpFamily::ALL {
+        let ordered = go_ahead_of_local(requests, family).await;
+        result = (ordered.context("putting a rule ahead of the local table's")).and(result);
     }
     result
 }
 
-async fn put_in_order(requests: &Handle) -> anyhow::Result<()> {
-    let v4 = go_ahead_of_local(requests, IpFamily::V4).await;
-    (v4.and(go_ahead_of_local(requests, IpFamily::V6).await))
-        .context("putting a rule ahead of the local table's")
-}
-
 /// In the order that they apply.
-async fn list(requests: &Handle, family: IpFamily) -> anyhow::Result<Vec<RuleMessage>> {
+pub async fn list(requests: &Handle, family: IpFamily) -> anyhow::Result<Vec<RuleMessage>> {
     let mut request = requests.rule().get(if family == IpFamily::V4 {
         IpVersion::V4
     } else {
@@ -172,126 +144,94 @@ async fn go_ahead_of_local(requests: &Handle, family: IpFamily) -> anyhow::Resul
 
 impl Rule {
     fn precedes_local(self) -> bool {
-        self.priority() == 0
-    }
-
-    fn priority(self) -> u32 {
-        match self {
-            Self::OwnPorts(..) | Self::Detour(_) => 0,
-            Self::SkipForwarded(_) => LAST_PRIORITY - 4,
-            Self::Port(.., ..LAST_PORT) => LAST_PRIORITY - 3,
-            Self::SkipOtherPorts(_) => LAST_PRIORITY - 2,
-            Self::Port(.., LAST_PORT) => LAST_PRIORITY - 1,
-            Self::Landing(_) | Self::ReadPorts => LAST_PRIORITY,
-        }
+        !matches!(self, Self::Socket(..))
     }
 
     fn message(self) -> RuleMessage {
         let mut message = RuleMessage::default();
         message.header.action = RuleAction::ToTable;
-        // systemd-networkd removes foreign rules, but for the kernel's.
-        message.attributes = vec![
-            RuleAttribute::Priority(self.priority()),
-            RuleAttribute::Protocol(RouteProtocol::Kernel),
-        ];
-        let ports = |start, end| {
-            (end != LAST_PORT).then_some(RuleAttribute::DestinationPortRange(RulePortRange {
-                start,
-                end,
-            }))
+        let by_mark = |table, mark| {
+            vec![
+                RuleAttribute::Priority(0),
+                RuleAttribute::Table(table),
+                RuleAttribute::FwMark(mark),
+                RuleAttribute::FwMask(probe::MASK),
+            ]
         };
-        match self {
-            Self::SkipForwarded(family) | Self::SkipOtherPorts(family) => {
-                (message.header.family, message.header.action) =
-                    (address_family(family), RuleAction::Goto);
-                message.attributes.extend([
-                    RuleAttribute::Goto(LAST_PRIORITY),
-                    // Only to mark it as ours.
-                    RuleAttribute::Table(PORT_TABLE),
+        let only = |port| RulePortRange {
+            start: port,
+            end: port,
+        };
+        let (family, attributes) = match self {
+            Self::Detour(family) => (family, by_mark(DETOUR_TABLE, detour::MARK)),
+            Self::Probe(family) => (family, by_mark(PROBE_TABLE, probe::MARK)),
+            Self::Socket(port, peer) => {
+                message.header.dst_len = ipnet::IpNet::from(peer.ip()).prefix_len();
+                let attributes = vec![
+                    RuleAttribute::Priority(SOCKET_PRIORITY),
+                    RuleAttribute::Table(SOCKET_TABLE),
                     RuleAttribute::Iifname("lo".into()),
-                ]);
-                if self == Self::SkipForwarded(family) {
-                    message.header.flags = RuleFlags::Invert;
-                } else {
-                    message.attributes.extend(ports(1, LAST_PORT - 1));
-                }
-            }
-            Self::Landing(family) => {
-                (message.header.family, message.header.action) =
-                    (address_family(family), RuleAction::Nop);
-                message.attributes.push(RuleAttribute::Table(PORT_TABLE));
-            }
-            Self::OwnPorts(family, protocol, start, end) => {
-                message.header.family = address_family(family);
-                message.attributes.extend([
-                    RuleAttribute::Table(OWN_ADDRESS_TABLE),
-                    RuleAttribute::Iifname("lo".into()),
-                    RuleAttribute::IpProtocol(protocol.into()),
-                ]);
-                message.attributes.extend(ports(start, end));
-            }
-            Self::Detour(family) => {
-                message.header.family = address_family(family);
-                message.attributes.extend([
-                    RuleAttribute::Table(DETOUR_TABLE),
-                    RuleAttribute::FwMark(detour::MARK),
-                    RuleAttribute::FwMask(detour::MASK),
-                ]);
-            }
-            Self::ReadPorts => {
-                message.header.family = AddressFamily::Inet;
-                message.attributes.extend([
-                    RuleAttribute::Table(PORT_TABLE),
-                    RuleAttribute::Iifname(own_device::PEER.into()),
+                    RuleAttribute::Destination(peer.ip()),
                     RuleAttribute::IpProtocol((Protocol::Udp as u8).into()),
-                ]);
+                    RuleAttribute::SourcePortRange(only(port)),
+                    RuleAttribute::DestinationPortRange(only(peer.port())),
+                ];
+                (IpFamily::of(peer.ip()), attributes)
             }
-            Self::Port(address, protocol, port) => {
-                message.header.family = address_family(IpFamily::of(address));
-                message.header.dst_len = ipnet::IpNet::from(address).prefix_len();
-                message.attributes.extend([
-                    RuleAttribute::Table(PORT_TABLE),
-                    // A forwarded packet has its backend by now, which may have the same address and port.
-                    RuleAttribute::Iifname("lo".into()),
-                    RuleAttribute::Destination(address),
-                    RuleAttribute::IpProtocol(protocol.into()),
-                ]);
-                message.attributes.extend(ports(port, port));
-            }
-        }
+        };
+        (message.header.family, message.attributes) = (address_family(family), attributes);
+        // systemd-networkd removes foreign rules, but for the kernel's.
+        (message.attributes).push(RuleAttribute::Protocol(RouteProtocol::Kernel));
         message
     }
 
-    /// `None` for someone else's.
-    fn read(message: &RuleMessage, family: IpFamily) -> Option<Self> {
-        let (mut table, mut address, mut protocol, mut ports) = (0, None, None, None);
-        for attribute in &message.attributes {
-            match *attribute {
-                RuleAttribute::Table(id) => table = id,
-                RuleAttribute::Destination(destination) => address = Some(destination),
-                RuleAttribute::IpProtocol(number) => protocol = Some(number.into()),
-                RuleAttribute::DestinationPortRange(range) => {
-                    ports = Some((range.start, range.end));
-                }
-                _ => {}
-            }
-        }
-        let (first, last) = ports.unwrap_or((1, LAST_PORT));
-        match table {
-            PORT_TABLE if message.header.action == RuleAction::Nop => Some(Self::Landing(family)),
+    /// `None` for any other.
+    pub fn read(message: &RuleMessage, family: IpFamily) -> Option<Self> {
+        let selector = Selector::of(message);
+        match selector.table {
             DETOUR_TABLE => Some(Self::Detour(family)),
-            PORT_TABLE if message.header.action == RuleAction::Goto => Some(match ports {
-                Some(_) => Self::SkipOtherPorts(family),
-                None => Self::SkipForwarded(family),
-            }),
-            PORT_TABLE if address.is_none() && protocol.is_some() && family == IpFamily::V4 => {
-                Some(Self::ReadPorts)
-            }
-            PORT_TABLE => Some(Self::Port(address?, protocol?, last)),
-            OWN_ADDRESS_TABLE => Some(Self::OwnPorts(family, protocol?, first, last)),
+            PROBE_TABLE => Some(Self::Probe(family)),
+            SOCKET_TABLE => Some(Self::Socket(
+                selector.source_port?,
+                (selector.destination?, selector.port?).into(),
+            )),
             _ => None,
         }
     }
+}
+
+/// What a rule matches, and where it leads. Of a range of ports this has the first.
+#[derive(Default)]
+pub struct Selector {
+    pub table: u32,
+    pub destination: Option<IpAddr>,
+    pub port: Option<u16>,
+    source_port: Option<u16>,
+}
+
+impl Selector {
+    pub fn of(message: &RuleMessage) -> Self {
+        let mut selector = Self::default();
+        for attribute in &message.attributes {
+            match *attribute {
+                RuleAttribute::Table(id) => selector.table = id,
+                RuleAttribute::Destination(address) => selector.destination = Some(address),
+                RuleAttribute::DestinationPortRange(range) => selector.port = Some(range.start),
+                RuleAttribute::SourcePortRange(range) => selector.source_port = Some(range.start),
+                _ => {}
+            }
+        }
+        selector
+    }
+}
+
+/// Removes a rule as it was listed. One that has gone since is no error.
+pub async fn delete(requests: &Handle, mut rule: RuleMessage) -> anyhow::Result<()> {
+    // The kernel lists these, but does not take them back.
+    rule.header.flags &= RuleFlags::Invert;
+    (rule.attributes).retain(|it| !matches!(it, RuleAttribute::SuppressPrefixLen(u32::MAX)));
+    let deleted = requests.rule().del(rule).execute().await;
+    route_table::unless(Errno::ENOENT, deleted).context("removing a routing rule")
 }
 
 fn address_family(family: IpFamily) -> AddressFamily {

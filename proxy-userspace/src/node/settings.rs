@@ -1,10 +1,14 @@
 //! The programs' settings, from the operator's choices and the node's state.
 
-use std::{fs, net::Ipv4Addr, ops::RangeInclusive};
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr},
+    ops::RangeInclusive,
+};
 
 use anyhow::Context;
 use ipnet::IpNet;
-use proxy_common::{Address, PodTest, PortPool, Settings};
+use proxy_common::{Address, PodTest, PortPool, Probing, Settings};
 use zerocopy::TryFromBytes;
 
 use super::{NodeConfig, NodeObject, PodDetection};
@@ -14,7 +18,9 @@ pub struct Facts<'a> {
     pub config: &'a NodeConfig,
     pub object: Option<&'a NodeObject>,
     pub own_device: Option<u32>,
-    pub ipsec: bool,
+    pub default_sources: &'a [IpAddr],
+    pub ipsec_policies: u32,
+    pub probing: Probing,
 }
 
 impl Facts<'_> {
@@ -48,11 +54,24 @@ impl Facts<'_> {
                     .node_port_addresses
                     .covers(Ipv4Addr::LOCALHOST.into(), &[]),
             restricts_node_ports: !config.node_port_clients.is_empty(),
-            ipsec: self.ipsec,
+            ipsec: self.ipsec_policies > 0,
             like_iptables: config.like_iptables,
-            padding: [0; 2],
+            probing: self.probing,
+            bridge_netfilter: has_bridge_netfilter::<A>(),
+            default_source: (self.default_sources.iter().copied())
+                .find_map(A::from_ip)
+                .unwrap_or(A::UNSPECIFIED),
+            ipsec_policies: self.ipsec_policies,
+            padding: 0,
         })
     }
+}
+
+/// The setting is there only while `br_netfilter` is loaded.
+fn has_bridge_netfilter<A: Address>() -> bool {
+    let tables = if A::IS_IPV6 { "ip6tables" } else { "iptables" };
+    fs::read_to_string(format!("/proc/sys/net/bridge/bridge-nf-call-{tables}"))
+        .is_ok_and(|setting| setting.trim() != "0")
 }
 
 fn by_range<A: Address>(ranges: &[IpNet]) -> (PodTest, A, A) {

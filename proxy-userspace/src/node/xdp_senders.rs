@@ -11,8 +11,8 @@ use super::{attach::Attacher, layout::Layout, topology::Topology, xdp_features};
 pub struct XdpSenders(BTreeMap<u32, bool>);
 
 impl XdpSenders {
-    /// Sets `xdp` on the devices that can send, and says whether any device has the program.
-    pub fn mark(&mut self, attacher: &Attacher, layout: &mut Layout, topology: &Topology) -> bool {
+    /// Sets `xdp` on the devices that can send.
+    pub fn mark(&mut self, attacher: &Attacher, layout: &mut Layout, topology: &Topology) {
         let is_wanted = |device: &u32| layout.edges.get(device).is_some_and(|edge| edge.xdp);
         let mut senders = BTreeMap::new();
         for device in attacher.xdp_devices().filter(is_wanted) {
@@ -39,6 +39,5 @@ impl XdpSenders {
             }
         }
         self.0 = senders;
-        !self.0.is_empty()
     }
 }

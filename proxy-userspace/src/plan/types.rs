@@ -129,6 +129,8 @@ pub enum IpFamily {
 }
 
 impl IpFamily {
+    pub const ALL: [Self; 2] = [Self::V4, Self::V6];
+
     pub fn of(address: IpAddr) -> Self {
         match address {
             IpAddr::V4(_) => Self::V4,

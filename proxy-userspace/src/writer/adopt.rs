@@ -34,10 +34,8 @@ impl<S: Store> Writer<S> {
     pub fn adopt(store: S) -> anyhow::Result<Self> {
         let mut frontends = Frontends::default();
         let (mut cluster_ips, mut ranges) = (ClusterIps::default(), Ranges::default());
-        let mut report = Report::default();
         let mut by_id = BTreeMap::<ServiceId, Found>::new();
         store.visit(|entry| {
-            report.note(None, Some(&entry));
             match entry {
                 Entry::Name(id, service, port) => {
                     by_id.entry(id).or_default().name = Some((service, port));
@@ -83,7 +81,7 @@ impl<S: Store> Writer<S> {
             frontends,
             cluster_ips,
             ranges,
-            report,
+            report: Report::default(),
             retiring: BTreeMap::new(),
             garbage: Garbage::default(),
             last_id: by_id.keys().next_back().copied().unwrap_or(ServiceId::NONE),

@@ -9,7 +9,7 @@ use std::{
 
 use proxy_common::ClusterIpOwner;
 
-use super::{Entry, Key, Report, Store, store::PAGE};
+use super::{Entry, Key, Store, store::PAGE, store::rewrite};
 use crate::model::ObjectName;
 
 #[derive(Default)]
@@ -83,10 +83,8 @@ impl ClusterIps {
     }
 
     /// Writes the addresses that are not, or no longer, shunt's.
-    pub fn release(&mut self, store: &mut impl Store, report: &mut Report) -> anyhow::Result<()> {
-        self.write(store, report, |slot| {
-            slot.wanted() != Some(ClusterIpOwner::Shunt)
-        })
+    pub fn release(&mut self, store: &mut impl Store) -> anyhow::Result<()> {
+        self.write(store, |slot| slot.wanted() != Some(ClusterIpOwner::Shunt))
     }
 
     /// Whether a write that failed has left the address shunt's, with no Service on it.
@@ -100,10 +98,9 @@ impl ClusterIps {
     pub fn take(
         &mut self,
         store: &mut impl Store,
-        report: &mut Report,
         unfinished: &BTreeSet<ObjectName>,
     ) -> anyhow::Result<()> {
-        self.write(store, report, |slot| {
+        self.write(store, |slot| {
             slot.wanted() == Some(ClusterIpOwner::Shunt)
                 && !slot
                     .claims
@@ -116,27 +113,21 @@ impl ClusterIps {
     fn write(
         &mut self,
         store: &mut impl Store,
-        report: &mut Report,
         is_due: impl Fn(&Slot) -> bool,
     ) -> anyhow::Result<()> {
         let mut due: Vec<_> = self.unsettled.iter().copied().collect();
         due.retain(|address| is_due(&self.slots[address]));
         let mut result = Ok(());
         for address in due {
-            result = result.and(self.settle(store, report, address));
+            result = result.and(self.settle(store, address));
         }
         result
     }
 
-    fn settle(
-        &mut self,
-        store: &mut impl Store,
-        report: &mut Report,
-        address: IpAddr,
-    ) -> anyhow::Result<()> {
+    fn settle(&mut self, store: &mut impl Store, address: IpAddr) -> anyhow::Result<()> {
         let slot = self.slots.entry(address).or_default();
         let wanted = slot.wanted();
-        report.rewrite(store, &mut slot.written, wanted, |owner| {
+        rewrite(store, &mut slot.written, wanted, |owner| {
             Entry::ClusterIp(address, owner)
         })?;
         if wanted.is_none() {

@@ -9,7 +9,7 @@ use std::{
 
 use proxy_common::{Frontend, FrontendKind, ServiceId};
 
-use super::{Conflict, Entry, FrontendAddress, Key, Report, Store, store::PAGE};
+use super::{Conflict, Entry, FrontendAddress, Key, Report, Store, store::PAGE, store::rewrite};
 use crate::model::ObjectName;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -142,7 +142,7 @@ impl Frontends {
             return Ok(());
         }
         let wanted = winner.map(|winner| winner.frontend);
-        report.rewrite(store, &mut slot.written, wanted, |frontend| {
+        rewrite(store, &mut slot.written, wanted, |frontend| {
             Entry::Frontend(address, frontend)
         })?;
 

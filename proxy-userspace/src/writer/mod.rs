@@ -114,7 +114,7 @@ impl<S: Store> Writer<S> {
         self.due.extend(self.unfinished.iter().cloned());
     }
 
-    /// What has happened since the last call. The first also has the destinations that were adopted.
+    /// What has happened since the last call.
     pub fn take_report(&mut self) -> Report {
         self.report.limited = self.budget.take_unreported();
         mem::take(&mut self.report)
@@ -186,12 +186,12 @@ impl<S: Store> Writer<S> {
 
     fn write_addresses(&mut self) -> anyhow::Result<()> {
         let (store, report) = (&mut self.store, &mut self.report);
-        let released = self.cluster_ips.release(store, report);
+        let released = self.cluster_ips.release(store);
         let switched = (self.frontends).write(store, report, |address| {
             self.cluster_ips.awaits_release(address)
         });
         self.unfinished.extend(self.frontends.waiting().cloned());
-        let taken = self.cluster_ips.take(store, report, &self.unfinished);
+        let taken = self.cluster_ips.take(store, &self.unfinished);
         // Last, since they drop what goes to another proxy's address until that has its entry.
         let guarded = released.and_then(|()| self.ranges.fill(store, RangeOwner::ServiceCidrs));
         guarded.and(switched).and(taken)

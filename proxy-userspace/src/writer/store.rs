@@ -170,3 +170,20 @@ impl fmt::Display for FrontendAddress {
         write!(formatter, "{}/{}", self.address, self.protocol)
     }
 }
+
+/// Brings one frontend or ClusterIP from what is `written` to what is `wanted`.
+pub(super) fn rewrite<V: Copy + PartialEq>(
+    store: &mut impl Store,
+    written: &mut Option<V>,
+    wanted: Option<V>,
+    entry: impl Fn(V) -> Entry,
+) -> anyhow::Result<()> {
+    let (before, after) = (written.map(&entry), wanted.map(&entry));
+    match (&before, &after) {
+        (_, Some(new)) if before != after => store.put(new)?,
+        (Some(old), None) => store.delete(old.key())?,
+        _ => return Ok(()),
+    }
+    *written = wanted;
+    Ok(())
+}

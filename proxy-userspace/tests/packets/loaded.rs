@@ -35,6 +35,9 @@ impl Loaded {
         let (none, bpf) = (None::<&str>, Some("bpf"));
         mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
         mount(bpf, "/sys/fs/bpf", bpf, MsFlags::empty(), none)?;
+        // Nothing may be attached to the machine's own cgroups.
+        let tmpfs = Some("tmpfs");
+        mount(tmpfs, "/sys/fs/cgroup", tmpfs, MsFlags::empty(), none)?;
         let pins = Arc::new(Pins::claim(PIN_ROOT.as_ref())?);
         Ok(Self {
             switches,

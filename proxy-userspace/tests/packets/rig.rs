@@ -10,9 +10,9 @@ use std::{
 };
 
 use aya::programs::{TestRun, TestRunOptions};
-use proxy_common::Protocol;
+use proxy_common::{Lease, Protocol};
 use shunt::{
-    dataplane::{self, CounterMap, Link, Pins, Programs, ServiceMaps, Switches, Totals},
+    dataplane::{self, CounterMap, Link, MapCell, Pins, Programs, ServiceMaps, Switches, Totals},
     model::ObjectName,
     node::{self, Node, NodeConfig, PodDetection},
     plan::{Backend, Frontend, IpFamily, PortKey, PortPlan, ServicePlan},
@@ -126,6 +126,12 @@ impl Rig {
         for link in Link::pinned(&pins)? {
             link.detach(&pins)?;
         }
+        // No stack follows a test run, so no probe could come back. The node has no rule either.
+        MapCell::open(&pins, "lease")?.set(Lease {
+            skip_probes_until: u32::MAX,
+            skip_stack_until: u32::MAX,
+            ..Lease::default()
+        })?;
         if accelerates {
             allow_xdp(&pins)?;
         }

@@ -41,6 +41,7 @@ fn check(accelerate: bool, log_flows: bool) -> Result<()> {
     let switches = Switches {
         accelerate,
         log_flows,
+        count_ipsec_policies: true,
         metered_ports: 1000,
     };
     // Namespaces belong to a thread, and go with it.
@@ -70,6 +71,7 @@ fn count(switches: Switches) -> Result<BTreeMap<String, u32>> {
     for (name, program) in Object::parse(OBJECT)?.programs {
         let info = match program.section {
             ProgramSection::Xdp { .. } => programs.xdp()?.info()?,
+            ProgramSection::CgroupSockAddr { .. } => programs.socket_program(&name)?.info()?,
             _ => programs.classifier(&name)?.info()?,
         };
         let count = info.verified_instruction_count();

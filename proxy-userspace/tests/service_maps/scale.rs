@@ -1,24 +1,19 @@
-//! The largest cluster that the defaults promise to hold, in the kernel's maps and routes.
+//! The largest cluster that the defaults promise to hold, in the kernel's maps.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     num::NonZeroU32,
-    process::Command,
     rc::Rc,
-    sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use proxy_common::{BackendKey, ClusterIpOwner, Protocol, ServiceId};
 use shunt::{
-    dataplane::{Pins, Programs, ServiceMaps},
+    dataplane::ServiceMaps,
     model::{
         Cluster, Endpoint, EndpointSlice, Event, External, ObjectName, ProxyMode, Service,
         ServicePort, SlicePort, Snapshot,
     },
-    node::{self, DestinationChange, Node, NodeConfig},
     plan::IpFamily,
-    repair::Repairs,
     writer::{Amounts, Key, Limit, PAGE, Store, Writer},
 };
 
@@ -128,55 +123,10 @@ fn cluster() -> Cluster {
     cluster
 }
 
-fn ip(arguments: &str) -> String {
-    let output = Command::new("ip")
-        .args(arguments.split(' '))
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "ip {arguments}: {output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
-/// Has the node's side route `destinations`, and counts the routes of both families.
-fn route(pins: &Arc<Pins>, programs: Programs, destinations: Vec<DestinationChange>) -> usize {
-    for arguments in [
-        "link set lo up",
-        "link add eth0 up type veth peer name peer",
-        "link set peer up",
-        "address add 192.0.2.2/24 dev eth0",
-        "address add 2001:db8::2/64 dev eth0 nodad",
-        "route add default via 192.0.2.1",
-        "route add default via 2001:db8::1",
-    ] {
-        ip(arguments);
-    }
-    let (mut handle, inbox) = node::channels(Repairs::new(Duration::from_hours(1)));
-    for change in destinations {
-        handle.destinations.send(change).unwrap();
-    }
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build();
-    runtime.unwrap().block_on(async {
-        let programs = Arc::new(Mutex::new(programs));
-        let node = Node::start(pins.clone(), programs, NodeConfig::default(), inbox);
-        tokio::select! {
-            result = node.await.unwrap().follow() => panic!("the node's side ended: {result:?}"),
-            () = handle.complete_destinations() => {}
-        }
-    });
-    let routes = |family| {
-        ip(&format!("{family} route show table local metric 21320"))
-            .lines()
-            .count()
-    };
-    routes("-4") + routes("-6")
-}
-
 #[test]
 fn the_defaults_hold_a_million_endpoints_and_neither_an_update_nor_a_step_of_the_check_grows_with_them()
  {
-    with_pins(|pins, programs| {
+    with_pins(|pins, _| {
         let (mut cluster, watch) = (cluster(), Rc::<Watch>::default());
         let maps = || ServiceMaps::open(pins).unwrap();
         let mut writer = Writer::adopt(Watched(maps(), watch.clone())).unwrap();
@@ -193,10 +143,6 @@ fn the_defaults_hold_a_million_endpoints_and_neither_an_update_nor_a_step_of_the
                 .all(|&limit| 2 * budget.used[limit] <= budget.limits[limit])
         );
         let entries = usize::try_from(writer.store().0.writes()).unwrap();
-        assert_eq!(
-            route(pins, programs, writer.take_report().destinations),
-            100_000
-        );
 
         // Someone deletes a backend of the largest Service.
         let last = BackendKey {

@@ -1,12 +1,12 @@
 //! Taking the made-up packet through the hooks that a real one would meet.
 
 use anyhow::Context;
-use proxy_common::{Address, Device, Trace};
+use proxy_common::{Address, Device, Happening, Protocol, Trace};
 use zerocopy::TryFromBytes;
 
 use super::Case;
 use crate::{
-    dataplane::{Crossing, Hook, Link, Means, Rehearsal, Table, classic},
+    dataplane::{Crossing, Hook, Link, Means, Rehearsal, Table, classic, socket_hooks},
     inspect::words,
 };
 
@@ -28,13 +28,12 @@ impl<A: Address + TryFromBytes> Journey<A> {
         let back = network.route_to(client).with_context(|| {
             format!("this node has no route to {client}, so no reply could reach that client")
         })?;
-        // shunt's rules for single ports are only for the node's own sockets.
-        let onward = if back.is_local {
-            network.route_to_port(case.dialled(), case.protocol)
-        } else {
-            network.route_to(case.dialled().ip())
-        };
-        let mut rehearsal = Rehearsal::of(case.view, case.protocol, case.tuple)?;
+        let is_by_socket = back.is_local
+            && case.protocol != Protocol::Sctp
+            && socket_hooks::are_attached(&case.view.hooks_folder());
+        let onward = network.route_to(case.dialled().ip());
+        // The rules that are enforced at egress do not hold for a translated socket.
+        let mut rehearsal = Rehearsal::of(case.view, case.protocol, case.tuple, !is_by_socket)?;
         let mut journey = Self {
             trace: None,
             steps: Vec::new(),
@@ -45,6 +44,18 @@ impl<A: Address + TryFromBytes> Journey<A> {
         let mut from = journey.entrance.unwrap_or(0);
         if back.is_local {
             journey.steps.push("The node itself sends it.".into());
+            if is_by_socket {
+                // A socket's program cannot be run by hand, but egress chooses alike and needs no route.
+                let trace = rehearsal.cross::<A>(Crossing::Egress {
+                    from,
+                    to: back.device,
+                })?;
+                journey.trace = trace.filter(|it| it.happening != Happening::Refused);
+                if journey.trace.is_some() {
+                    journey.is_seen = true;
+                    journey.steps.push("shunt gives its socket the backend, so the node's firewall sees only that.".into());
+                }
+            }
         } else {
             let links = links_of(case, back.device, &[Hook::Ingress, Hook::Late])?;
             journey.steps = describe_entrance(case, back.device, &links);
@@ -121,7 +132,9 @@ fn describe_entrance<A>(case: &Case<'_, A>, routed: u32, links: &[Link]) -> Vec<
             .map(|link| network.name_of(link.device)),
     );
     if !shared.is_empty() {
-        steps.push(format!("On {shared}, another tc program comes first and may drop it. If that ends the chain, {AT_EGRESS}."));
+        steps.push(format!(
+            "On {shared}, another tc program comes first and may drop it."
+        ));
     }
     steps
 }

@@ -10,7 +10,6 @@ use super::{
 };
 use crate::{
     model::ObjectName,
-    node::Destination,
     plan::ServicePlan,
     writer::{Entry, Size},
 };
@@ -72,17 +71,6 @@ fn assert_nothing_is_left_over(agent: &Agent) {
     }
 }
 
-fn assert_destinations_match_the_maps(agent: &Agent) {
-    let view = agent.maps.view();
-    let cluster_ips = (view.cluster_ips.iter())
-        .filter(|&(_, &owner)| owner == ClusterIpOwner::Shunt)
-        .map(|(&address, _)| Destination::ClusterIp(address));
-    let external = (view.frontends.iter())
-        .filter(|(_, served)| served.kind != FrontendKind::ClusterIp)
-        .map(|(frontend, _)| Destination::External(frontend.address, frontend.protocol));
-    assert_eq!(agent.destinations, cluster_ips.chain(external).collect());
-}
-
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 300,
@@ -105,7 +93,6 @@ proptest! {
             if restarts {
                 agent.restart();
             }
-            assert_destinations_match_the_maps(&agent);
         }
         agent.maps.fail(Vec::new());
         prop_assert!(agent.pass([]));
@@ -121,7 +108,7 @@ proptest! {
         agent.service_cidrs = Some([].into());
         let deletions = agent.plans.clone().into_keys().map(|name| (name, ServicePlan::default()));
         prop_assert!(agent.pass(deletions));
-        prop_assert!(agent.maps.0.borrow().entries.is_empty() && agent.destinations.is_empty());
+        prop_assert!(agent.maps.0.borrow().entries.is_empty());
     }
 
     #[test]

@@ -17,7 +17,6 @@ use self::{
 use super::{Conflict, Key, Limit, Writer};
 use crate::{
     model::ObjectName,
-    node::{Destination, DestinationChange},
     plan::{Frontend, ServicePlan},
 };
 
@@ -28,7 +27,6 @@ struct Agent {
     plans: Plans,
     service_cidrs: Option<BTreeSet<IpNet>>,
     changed: Vec<ObjectName>,
-    destinations: BTreeSet<Destination>,
     conflicts: Vec<Conflict>,
     limited: Vec<(ObjectName, Limit)>,
 }
@@ -42,7 +40,6 @@ impl Default for Agent {
             plans: Plans::new(),
             service_cidrs: None,
             changed: Vec::new(),
-            destinations: BTreeSet::new(),
             conflicts: Vec::new(),
             limited: Vec::new(),
         }
@@ -76,7 +73,6 @@ impl Agent {
             .iter()
             .filter(|(_, plan)| **plan != ServicePlan::default());
         self.changed = existing.map(|(name, _)| name.clone()).collect();
-        self.destinations.clear();
         self.listen();
     }
 
@@ -84,13 +80,6 @@ impl Agent {
         let report = self.writer.take_report();
         self.conflicts.extend(report.conflicts);
         self.limited.extend(report.limited);
-        for change in report.destinations {
-            match change {
-                DestinationChange::Added(new) => assert!(self.destinations.insert(new)),
-                DestinationChange::Removed(old) => assert!(self.destinations.remove(&old)),
-                DestinationChange::Complete => panic!("only the agent knows that"),
-            }
-        }
     }
 
     fn expected_view(&self) -> View {

@@ -1,0 +1,59 @@
+//! Having the node's own rules judge a packet before it is translated.
+//!
+//! The packet goes up as it is, as a *probe*, with a ticket in its priority. A copy waits behind it
+//! in the CPU's backlog. A small program at a checkpoint writes down that the probe got there, and
+//! drops it. The copy is translated only if it then finds that record.
+
+/// How probes are recorded on this node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u8)]
+pub enum Probing {
+    #[default]
+    None,
+    /// By BPF netfilter links, which Linux 6.4 has.
+    Netfilter,
+    /// By a program on a route, which a routing rule leads [`MARK`] to.
+    Route,
+}
+
+/// The high byte of a probe's priority, which says how far it must get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Checkpoint {
+    /// Past the device's other tc programs.
+    AfterTc = 0xf4,
+    /// In prerouting, to where kube-proxy would translate it.
+    BeforeNat = 0xf5,
+}
+
+pub const CHECKPOINT_SHIFT: u32 = 24;
+/// A probe's mark under [`Probing::Route`].
+pub const MARK: u32 = 0x0054;
+/// Calico's upper sixteen bits and the AWS CNI's 0x80 may change on the way.
+pub const MASK: u32 = 0xff7f;
+/// How many probes can be under way at once. It is a power of two.
+pub const RECORDS: usize = 1 << 13;
+
+/// Stored under the low bits of its ticket.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Record {
+    /// The probe's whole priority.
+    pub ticket: u32,
+    pub progress: Progress,
+    /// The packet's mark as it set out, and at the checkpoint.
+    pub first_mark: u32,
+    pub last_mark: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Progress {
+    UnderWay,
+    /// The same, for a first fragment that was made to look whole.
+    UnderWayAltered,
+    Arrived,
+    /// The probe has gone on as the real packet, so the copy is not needed.
+    Superseded,
+}

@@ -1,0 +1,54 @@
+//! What is kept with one of the node's own sockets that has dialled a frontend.
+
+use crate::{Client, Endpoint, FrontendKind, ServiceId, Treatment};
+
+/// A socket that talks to more frontends at once has the others translated at egress.
+pub const MOST_PEERS: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct Peers<A> {
+    /// How many of `all` are in use.
+    pub count: u64,
+    pub all: [Peer<A>; MOST_PEERS],
+}
+
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(C)]
+pub struct Peer<A> {
+    /// What the program has dialled, and is shown.
+    pub dialled: Endpoint<A>,
+    /// What the socket really sends to.
+    pub actual: Endpoint<A>,
+    pub service: ServiceId,
+    /// Seconds on the monotonic clock.
+    pub last_used: u32,
+    pub kind: PeerKind,
+    /// Whether `connect` has made it the socket's destination, which no program can change again.
+    pub is_connected: bool,
+    /// Whether egress has opened a flow for it.
+    pub has_flow: bool,
+    /// The rest says how the backend was chosen.
+    pub treatment: Treatment,
+    pub frontend_kind: FrontendKind,
+    pub client_kind: Client,
+    pub by_affinity: bool,
+    pub is_least_connections: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u8)]
+pub enum PeerKind {
+    /// A frontend and its backend.
+    Backend,
+    /// The same, but the frontend has another backend by now. Late replies may still come.
+    FormerBackend,
+    /// An address that the socket has dialled itself, after reaching it through a frontend.
+    Direct,
+    /// A backend that was dialled itself, from a port that another socket reaches it from through a
+    /// frontend. The socket is addressed to that frontend instead, and egress undoes that.
+    Alias,
+}

@@ -1,0 +1,327 @@
+//! Giving one of the node's own sockets a backend in place of the frontend that it dials.
+//!
+//! Whatever is in doubt stays addressed to the frontend. Egress then catches its packets, and also
+//! refuses those that must be refused.
+
+use core::ops::ControlFlow::{Break, Continue};
+
+use proxy_common::{
+    Endpoint, FlowKey, FrontendKey, FrontendKind, Protocol, Refusal, ServiceId, Side, Tuple,
+    blocks::Stage,
+    handover::Standing,
+    socket::{MOST_PEERS, Peer, PeerKind, Peers},
+};
+
+use super::{Origin, Selection, blocks, lease, peers, select, service};
+use crate::{
+    kernel::{
+        counters,
+        maps::{self, Table, forget},
+        now, random, repeat,
+        socket::{Call, Sock, SocketOption, caller, peer_at},
+        succession::Stance,
+    },
+    packet::Family,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Verb {
+    Connect,
+    /// A datagram with an address of its own.
+    Send,
+}
+
+/// Rewrites the call's address if that is due. Fails if the connection is to be refused at once.
+#[inline(always)]
+pub fn dial<A: Family, const WIDE: bool>(call: Call<WIDE>, verb: Verb) -> Result<(), ()> {
+    let (Some(protocol), Some(socket)) = (call.protocol(), call.socket()) else {
+        return Ok(());
+    };
+    // A socket that has nothing to do with Services gets no storage.
+    if socket.peers::<A>().is_none()
+        && !may_be_frontend::<A, WIDE>(call, protocol)
+        && !(verb == Verb::Connect && may_share_port(call))
+    {
+        return Ok(());
+    }
+    let (Some(selection), Some(peers)) = (socket.selection::<A>(), socket.make_peers()) else {
+        return Ok(());
+    };
+    (selection.origin, selection.now) = (Origin::Node, now());
+    call.read(&mut selection.dialled);
+    call.read_source(&mut selection.client);
+    if verb == Verb::Connect {
+        disconnect(peers, protocol);
+    }
+    forget(selection);
+    if service::find(selection, protocol) {
+        dial_frontend(call, selection, peers, verb)
+    } else {
+        selection.frontend_key.protocol = protocol;
+        dial_directly(call, selection, peers, verb);
+        Ok(())
+    }
+}
+
+/// Shows the program the frontend in place of its backend.
+#[inline(always)]
+pub fn disguise<A: Family, const WIDE: bool>(call: Call<WIDE>) -> Option<()> {
+    let peers = call.socket().and_then(Sock::peers::<A>)?;
+    let mut actual = Endpoint {
+        address: A::UNSPECIFIED,
+        port: 0,
+    };
+    call.read(&mut actual);
+    let peer = peers::by_actual(peers, &actual)?;
+    peer.last_used = now();
+    call.write(&peer.dialled);
+    Some(())
+}
+
+#[inline(never)]
+fn may_be_frontend<A: Family, const WIDE: bool>(call: Call<WIDE>, protocol: Protocol) -> bool {
+    let mut dialled = Endpoint {
+        address: A::UNSPECIFIED,
+        port: 0,
+    };
+    call.read(&mut dialled);
+    let is_served =
+        |address| A::frontends().contains(&FrontendKey::new(address, dialled.port, protocol));
+    is_served(dialled.address) || is_served(A::UNSPECIFIED)
+}
+
+#[inline(never)]
+fn may_share_port<const WIDE: bool>(call: Call<WIDE>) -> bool {
+    call.source_port() != 0
+        && (call.has_option(SocketOption::ReuseAddress) || call.has_option(SocketOption::ReusePort))
+}
+
+/// `connect` replaces the destination that the socket may have had.
+#[inline(never)]
+fn disconnect<A: Family>(peers: &mut Peers<A>, protocol: Protocol) {
+    if protocol == Protocol::Tcp {
+        peers.count = 0;
+    }
+    repeat(peers::count(peers), |index| {
+        let Some(peer) = peer_at(peers, index) else {
+            return Break(());
+        };
+        peer.is_connected = false;
+        Continue(())
+    });
+}
+
+#[inline(never)]
+fn dial_frontend<A: Family, const WIDE: bool>(
+    call: Call<WIDE>,
+    selection: &mut Selection<A>,
+    peers: &mut Peers<A>,
+    verb: Verb,
+) -> Result<(), ()> {
+    if let Some(peer) = peers::by_dialled(peers, &selection.dialled) {
+        if may_stay(peer, selection) {
+            peer.last_used = selection.now;
+            peer.is_connected |= verb == Verb::Connect;
+            call.write(&peer.actual);
+            return Ok(());
+        }
+        peer.kind = PeerKind::FormerBackend;
+    }
+    if !may_translate(call, selection, verb) {
+        return Ok(());
+    }
+    let port = selection.client.port;
+    if port == 0 {
+        // The kernel picks it later, and a hashing algorithm must still spread such connections.
+        selection.client.port = (random() & 0xffff) as u16;
+    }
+    selection.choice.result = choose(selection);
+    selection.client.port = port;
+    forget(selection);
+    if let Err(reason) = selection.choice.result {
+        return refuse(selection, reason);
+    }
+    if is_blocked(selection)
+        || is_taken(peers, selection)
+        || (verb == Verb::Connect && may_share_port(call) && !claim_shared_port(selection))
+    {
+        return Ok(());
+    }
+    if remember(peers, selection, PeerKind::Backend, verb) {
+        call.write(&selection.backend);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn choose<A: Family>(selection: &mut Selection<A>) -> Result<(), Refusal> {
+    select::choose(selection, 0)
+}
+
+/// A UDP socket keeps its backend as a flow would. A connected one has no choice: egress steers it.
+#[inline(never)]
+fn may_stay<A: Family>(peer: &Peer<A>, selection: &Selection<A>) -> bool {
+    let limit = maps::settings::<A>().map_or(0, |settings| settings.idle_limits.udp_stream);
+    peer.is_connected
+        || (selection.now.saturating_sub(peer.last_used) <= limit
+            && peer.service == selection.frontend.service
+            && service::still_serves(peer.service, &peer.actual))
+}
+
+/// Also gives an unbound socket the source that it would have had toward the frontend.
+#[inline(never)]
+fn may_translate<A: Family, const WIDE: bool>(
+    call: Call<WIDE>,
+    selection: &mut Selection<A>,
+    verb: Verb,
+) -> bool {
+    let Some(settings) = maps::settings::<A>() else {
+        return false;
+    };
+    // No route leads from such an address to a backend.
+    if selection.client.address.is_localhost() {
+        return false;
+    }
+    if selection.client.address == A::UNSPECIFIED {
+        let dialled = &selection.dialled.address;
+        let is_own = dialled.is_localhost() || A::addresses().contains(dialled);
+        selection.client.address = *(if is_own {
+            dialled
+        } else {
+            &settings.default_source
+        });
+    }
+    // The reply to such a datagram may go to another socket, which knows nothing of its frontend.
+    let is_shared = verb == Verb::Send && call.has_option(SocketOption::ReusePort);
+    !(is_shared
+        || Stance::find().is_none_or(|standing| standing.has_reached(Standing::Draining))
+        || has_caught_flow(selection)
+        || lease::yields_to_kube_proxy(call.context(), selection.now))
+}
+
+/// Such a flow has a backend already.
+#[inline(never)]
+fn has_caught_flow<A: Family>(selection: &Selection<A>) -> bool {
+    let tuple = Tuple {
+        source: selection.client,
+        destination: selection.dialled,
+    };
+    selection.frontend_key.protocol == Protocol::Udp
+        && selection.client.port != 0
+        && A::flows().contains(&FlowKey::new(Side::Stack, Protocol::Udp, tuple))
+}
+
+/// An external address may be on-link with nobody to answer for it, so no packet would reach egress.
+#[inline(never)]
+fn refuse<A: Family>(selection: &Selection<A>, reason: Refusal) -> Result<(), ()> {
+    let is_ours_to_refuse = reason == Refusal::NoEndpoints
+        && selection.frontend_key.protocol == Protocol::Tcp
+        && matches!(
+            selection.frontend.kind,
+            FrontendKind::ExternalIp | FrontendKind::LoadBalancer
+        )
+        && maps::settings::<A>().is_some_and(|settings| !settings.like_iptables);
+    if !is_ours_to_refuse {
+        return Ok(());
+    }
+    counters::count_refusal_atomically(Refusal::NoEndpoints);
+    Err(())
+}
+
+#[inline(never)]
+fn is_blocked<A: Family>(selection: &mut Selection<A>) -> bool {
+    blocks::are_any::<A>() && {
+        blocks::set_hook(selection, Stage::Socket, [0, 0], caller());
+        blocks::is_blocked(selection)
+    }
+}
+
+/// Whether the socket reaches the chosen backend in another way too, so that it could not tell the
+/// replies apart.
+#[inline(never)]
+fn is_taken<A: Family>(peers: &mut Peers<A>, selection: &Selection<A>) -> bool {
+    peers::by_actual(peers, &selection.backend)
+        .is_some_and(|peer| peer.dialled != selection.dialled && !is_idle(peer, selection.now))
+}
+
+#[inline(always)]
+fn is_idle<A: Family>(peer: &Peer<A>, now: u32) -> bool {
+    let limit = maps::settings::<A>().map_or(0, |settings| settings.idle_limits.udp);
+    !peer.is_connected && now.saturating_sub(peer.last_used) > limit
+}
+
+/// Two sockets on one port cannot have one destination. Fails if another has taken the backend by
+/// dialling something else, which is then the selection's backend.
+#[inline(never)]
+fn claim_shared_port<A: Family>(selection: &mut Selection<A>) -> bool {
+    let source = Endpoint {
+        address: A::UNSPECIFIED,
+        port: selection.client.port,
+    };
+    let tuple = Tuple {
+        source,
+        destination: selection.backend,
+    };
+    let key = FlowKey::new(Side::Wire, selection.frontend_key.protocol, tuple);
+    match A::shared_ports().entry(&key) {
+        Some(dialled) if *dialled != selection.dialled => {
+            selection.backend = *dialled;
+            false
+        }
+        _ => {
+            A::shared_ports().put(&key, &selection.dialled);
+            true
+        }
+    }
+}
+
+#[inline(never)]
+fn dial_directly<A: Family, const WIDE: bool>(
+    call: Call<WIDE>,
+    selection: &mut Selection<A>,
+    peers: &mut Peers<A>,
+    verb: Verb,
+) {
+    selection.backend = selection.dialled;
+    selection.frontend.service = ServiceId::NONE;
+    // Its replies must no longer seem to come from a frontend.
+    if peers::by_actual(peers, &selection.backend).is_some_and(|peer| !peer.is_connected) {
+        remember(peers, selection, PeerKind::Direct, verb);
+    }
+    if verb == Verb::Connect
+        && may_share_port(call)
+        && !claim_shared_port(selection)
+        && remember(peers, selection, PeerKind::Alias, verb)
+    {
+        call.write(&selection.backend);
+    }
+}
+
+/// Fails if the socket has too many peers.
+#[inline(never)]
+fn remember<A: Family>(
+    peers: &mut Peers<A>,
+    selection: &Selection<A>,
+    kind: PeerKind,
+    verb: Verb,
+) -> bool {
+    let count = peers::count(peers);
+    let mut place = peers::by_actual(peers, &selection.backend);
+    if place.is_none() && (count as usize) < MOST_PEERS {
+        peers.count += 1;
+        place = peer_at(peers, count);
+    }
+    let Some(peer) = place.or_else(|| peers::find(peers, |peer| is_idle(peer, selection.now)))
+    else {
+        return false;
+    };
+    peer.dialled = selection.dialled;
+    peer.actual = selection.backend;
+    (peer.service, peer.last_used) = (selection.frontend.service, selection.now);
+    (peer.kind, peer.is_connected, peer.has_flow) = (kind, verb == Verb::Connect, false);
+    (peer.treatment, peer.by_affinity) = (selection.treatment, selection.choice.by_affinity);
+    (peer.frontend_kind, peer.client_kind) = (selection.frontend.kind, selection.client_kind);
+    peer.is_least_connections = selection.is_least_connections();
+    true
+}

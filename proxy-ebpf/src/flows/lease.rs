@@ -1,0 +1,45 @@
+//! What follows for a packet from the agent's [lease](proxy_common::Lease).
+
+use core::ffi::c_void;
+
+use proxy_common::{Flow, Probing};
+
+use crate::{
+    kernel::{maps, socket::has_listener},
+    packet::Family,
+};
+
+/// Whether a first packet must wait for a probe through prerouting.
+#[inline(always)]
+pub(super) fn needs_probe<A: Family>(now: u32) -> bool {
+    maps::current_lease().is_some_and(|lease| now >= lease.skip_probes_until)
+        && maps::settings::<A>().is_some_and(|settings| settings.probing != Probing::None)
+}
+
+/// Whether no rule has anything to say of a forwarded flow's first packet.
+#[inline(always)]
+pub(super) fn may_open_past_stack(now: u32) -> bool {
+    maps::current_lease()
+        .is_some_and(|lease| now < lease.skip_stack_until && now < lease.skip_probes_until)
+}
+
+/// Whether the stack would still route the flow as it did when the flow began.
+#[inline(always)]
+pub fn is_steered_as_before<A>(flow: &Flow<A>) -> bool {
+    maps::current_lease().is_some_and(|lease| flow.first_seen >= lease.steering_changed_at)
+}
+
+/// Whether new flows are kube-proxy's, because it runs and shunt's agent does not.
+#[inline(always)]
+pub(super) fn yields_to_kube_proxy(context: *mut c_void, now: u32) -> bool {
+    maps::current_lease().is_some_and(|lease| {
+        lease.yield_from != 0
+            && now >= lease.yield_from
+            && has_any_listener(context, &lease.kube_proxy_ports)
+    })
+}
+
+#[inline(never)]
+fn has_any_listener(context: *mut c_void, ports: &[u16; 4]) -> bool {
+    (ports.iter()).any(|&port| port != 0 && has_listener(context, port))
+}

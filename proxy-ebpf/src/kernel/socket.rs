@@ -1,0 +1,272 @@
+//! The node's own sockets, the storage that goes with each, and the calls that name an address.
+
+#![expect(non_upper_case_globals, reason = "a map is named after its static")]
+
+use core::{arch::asm, ffi::c_void, mem::offset_of, ptr};
+
+use aya_ebpf::{
+    Global,
+    bindings::{BPF_SK_STORAGE_GET_F_CREATE, bpf_sock, bpf_sock_addr},
+    btf_maps::SkStorage,
+    helpers::generated::{
+        bpf_get_current_uid_gid, bpf_get_netns_cookie, bpf_getsockopt, bpf_set_retval,
+        bpf_sk_lookup_tcp, bpf_sk_release, bpf_sk_storage_get,
+    },
+    macros::btf_map,
+    programs::SockAddrContext,
+};
+use proxy_common::{
+    Address, Endpoint, Ipv4, Ipv6, Protocol,
+    socket::{Peer, Peers},
+};
+
+use super::context::{load, store};
+use crate::{flows::Selection, packet::Family};
+
+#[btf_map]
+static sockets_v4: SkStorage<Peers<Ipv4>> = SkStorage::new();
+#[btf_map]
+static sockets_v6: SkStorage<Peers<Ipv6>> = SkStorage::new();
+/// A packet's program can interrupt a socket's, so these cannot use the CPU's working memory.
+#[btf_map]
+static scratch_socket_v4: SkStorage<Selection<Ipv4>> = SkStorage::new();
+#[btf_map]
+static scratch_socket_v6: SkStorage<Selection<Ipv6>> = SkStorage::new();
+
+/// The cookie of the node's network namespace. The agent sets it before loading.
+#[unsafe(no_mangle)]
+static NODE_NAMESPACE: Global<u64> = Global::new(0);
+
+#[derive(Clone, Copy)]
+pub struct Sock(*mut c_void);
+
+impl Sock {
+    /// The socket that a context has at `OFFSET`.
+    #[inline(always)]
+    pub(super) fn at<const OFFSET: usize>(context: *mut c_void) -> Option<Self> {
+        let socket: *mut c_void;
+        // SAFETY: the verifier refuses an offset that holds no socket.
+        unsafe {
+            asm!("{0} = *(u64 *)({1} + {2})", out(reg) socket, in(reg) context, const OFFSET, options(nostack, readonly));
+        }
+        (!socket.is_null()).then_some(Self(socket))
+    }
+
+    #[inline(always)]
+    pub fn peers<'a, A: Address>(self) -> Option<&'a mut Peers<A>> {
+        self.storage(peers_map::<A>(), false)
+    }
+
+    /// Fails if the socket has no memory left for them.
+    #[inline(always)]
+    pub fn make_peers<'a, A: Address>(self) -> Option<&'a mut Peers<A>> {
+        self.storage(peers_map::<A>(), true)
+    }
+
+    /// Working memory for a call that holds the socket's lock.
+    #[inline(always)]
+    pub fn selection<'a, A: Address>(self) -> Option<&'a mut Selection<A>> {
+        let map = if A::IS_IPV6 {
+            (&raw const scratch_socket_v6).cast()
+        } else {
+            (&raw const scratch_socket_v4).cast()
+        };
+        self.storage(map, true)
+    }
+
+    #[inline(always)]
+    fn storage<'a, T>(self, map: *const c_void, makes: bool) -> Option<&'a mut T> {
+        let flags = u64::from(makes) * u64::from(BPF_SK_STORAGE_GET_F_CREATE);
+        // SAFETY: callers name the map's value type. The value stays readable until the program ends.
+        unsafe {
+            bpf_sk_storage_get(map.cast_mut(), self.0, ptr::null_mut(), flags)
+                .cast::<T>()
+                .as_mut()
+        }
+    }
+}
+
+#[inline(always)]
+fn peers_map<A: Address>() -> *const c_void {
+    if A::IS_IPV6 {
+        (&raw const sockets_v6).cast()
+    } else {
+        (&raw const sockets_v4).cast()
+    }
+}
+
+/// Whether a TCP socket listens on this port of 127.0.0.1, in the network namespace of `context`.
+#[inline(always)]
+pub fn has_listener(context: *mut c_void, port: u16) -> bool {
+    const CURRENT_NAMESPACE: u64 = u64::MAX;
+    let localhost = u32::from_ne_bytes([127, 0, 0, 1]);
+    let [high, low] = port.to_be_bytes();
+    let mut tuple = [0, localhost, u32::from_ne_bytes([0, 0, high, low])];
+    // SAFETY: the tuple has the layout and the size of an IPv4 one, and the socket is released.
+    unsafe {
+        let socket =
+            bpf_sk_lookup_tcp(context, tuple.as_mut_ptr().cast(), 12, CURRENT_NAMESPACE, 0);
+        if socket.is_null() {
+            return false;
+        }
+        bpf_sk_release(socket.cast());
+    }
+    true
+}
+
+/// A system call that names a peer's address. `WIDE` says that the address has IPv6's form, which
+/// an IPv4-mapped one has too.
+#[derive(Clone, Copy)]
+pub struct Call<const WIDE: bool>(*mut c_void);
+
+const IP4: usize = offset_of!(bpf_sock_addr, user_ip4);
+const IP6: usize = offset_of!(bpf_sock_addr, user_ip6);
+const PORT: usize = offset_of!(bpf_sock_addr, user_port);
+
+impl<const WIDE: bool> Call<WIDE> {
+    pub fn new(SockAddrContext { sock_addr }: SockAddrContext) -> Self {
+        Self(sock_addr.cast())
+    }
+
+    pub fn context(self) -> *mut c_void {
+        self.0
+    }
+
+    /// The cgroup holds the pods' sockets too, and those of any other node on this kernel.
+    #[inline(always)]
+    pub fn is_the_nodes(self) -> bool {
+        // SAFETY: the helper takes only the context.
+        unsafe { bpf_get_netns_cookie(self.0) == NODE_NAMESPACE.load() }
+    }
+
+    #[inline(always)]
+    pub fn socket(self) -> Option<Sock> {
+        Sock::at::<{ offset_of!(bpf_sock_addr, __bindgen_anon_1) }>(self.0)
+    }
+
+    #[inline(always)]
+    pub fn protocol(self) -> Option<Protocol> {
+        let number = load::<{ offset_of!(bpf_sock_addr, protocol) }>(self.0);
+        [Protocol::Tcp, Protocol::Udp]
+            .into_iter()
+            .find(|&protocol| protocol as u32 == number)
+    }
+
+    #[inline(always)]
+    pub fn is_ipv6(self) -> bool {
+        WIDE && (load::<IP6>(self.0) | load::<{ IP6 + 4 }>(self.0) != 0
+            || load::<{ IP6 + 8 }>(self.0) != 0xffff_u32.to_be())
+    }
+
+    #[inline(always)]
+    pub fn read<A: Family>(self, peer: &mut Endpoint<A>) {
+        peer.address = A::from_memory(if A::IS_IPV6 {
+            self.four_words()
+        } else if WIDE {
+            [load::<{ IP6 + 12 }>(self.0), 0, 0, 0]
+        } else {
+            [load::<IP4>(self.0), 0, 0, 0]
+        });
+        peer.port = u16::from_be((load::<PORT>(self.0) & 0xffff) as u16);
+    }
+
+    #[inline(always)]
+    fn four_words(self) -> [u32; 4] {
+        [
+            load::<IP6>(self.0),
+            load::<{ IP6 + 4 }>(self.0),
+            load::<{ IP6 + 8 }>(self.0),
+            load::<{ IP6 + 12 }>(self.0),
+        ]
+    }
+
+    #[inline(always)]
+    pub fn write<A: Family>(self, peer: &Endpoint<A>) {
+        let [a, b, c, d] = peer.address.to_memory();
+        if A::IS_IPV6 {
+            store::<IP6>(self.0, a);
+            store::<{ IP6 + 4 }>(self.0, b);
+            store::<{ IP6 + 8 }>(self.0, c);
+            store::<{ IP6 + 12 }>(self.0, d);
+        } else if WIDE {
+            store::<{ IP6 + 12 }>(self.0, a);
+        } else {
+            store::<IP4>(self.0, a);
+        }
+        store::<PORT>(self.0, peer.port.to_be().into());
+    }
+
+    /// What the socket is bound to. The address and the port may each be zero.
+    #[inline(always)]
+    pub fn read_source<A: Family>(self, source: &mut Endpoint<A>) {
+        const AT: usize = offset_of!(bpf_sock, src_ip6);
+        let Some(Sock(socket)) = self.socket() else {
+            return;
+        };
+        source.address = A::from_memory(if A::IS_IPV6 {
+            [
+                load::<AT>(socket),
+                load::<{ AT + 4 }>(socket),
+                load::<{ AT + 8 }>(socket),
+                load::<{ AT + 12 }>(socket),
+            ]
+        } else {
+            [load::<{ offset_of!(bpf_sock, src_ip4) }>(socket), 0, 0, 0]
+        });
+        source.port = self.source_port();
+    }
+
+    #[inline(always)]
+    pub fn source_port(self) -> u16 {
+        let port = |Sock(socket)| load::<{ offset_of!(bpf_sock, src_port) }>(socket);
+        (self.socket().map_or(0, port) & 0xffff) as u16
+    }
+
+    /// Whether a flag of the level `SOL_SOCKET` is set.
+    #[inline(always)]
+    pub fn has_option(self, option: SocketOption) -> bool {
+        const SOL_SOCKET: i32 = 1;
+        let mut value = 0_i32;
+        // SAFETY: the helper writes four bytes there, or zeros if it fails.
+        unsafe {
+            bpf_getsockopt(
+                self.0,
+                SOL_SOCKET,
+                option as i32,
+                (&raw mut value).cast(),
+                4,
+            )
+        };
+        value != 0
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub enum SocketOption {
+    ReuseAddress = 2,
+    ReusePort = 15,
+}
+
+/// The user who makes the call.
+#[inline(always)]
+pub fn caller() -> u32 {
+    // SAFETY: the helper has no arguments.
+    (unsafe { bpf_get_current_uid_gid() } & 0xffff_ffff) as u32
+}
+
+/// Has the call fail as a refused connection, if the program then denies it.
+#[inline(always)]
+pub fn set_connection_refused() {
+    const ECONNREFUSED: i32 = 111;
+    // SAFETY: the helper takes no pointer.
+    unsafe { bpf_set_retval(-ECONNREFUSED) };
+}
+
+/// The peer in that place. Egress reads and marks it while a call may change it.
+#[inline(always)]
+pub fn peer_at<'a, A>(peers: &mut Peers<A>, index: u32) -> Option<&'a mut Peer<A>> {
+    let peer = peers.all.get_mut(super::maps::opaque(index as usize))?;
+    // SAFETY: a socket's storage stays readable and writable until the program ends.
+    Some(unsafe { &mut *ptr::from_mut(peer) })
+}
