@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
+use nix::libc::{ENOBUFS, EREMOTE};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::setfsuid;
@@ -254,9 +255,9 @@ fn outcome_of(error: io::Error) -> Result<Option<Outcome>> {
         ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
             Ok(Some(Outcome::Unreachable))
         }
-        // The sender's own netfilter or tc stopped it. Whether it was refused shows next.
+        // The sender's own netfilter, tc or IPsec stopped it. Whether it was refused shows next.
         ErrorKind::WouldBlock | ErrorKind::PermissionDenied => Ok(None),
-        _ if error.raw_os_error() == Some(Errno::ENOBUFS as i32) => Ok(None),
+        _ if matches!(error.raw_os_error(), Some(ENOBUFS | EREMOTE)) => Ok(None),
         _ => Err(error).context("probing"),
     }
 }

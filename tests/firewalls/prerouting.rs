@@ -1,0 +1,195 @@
+//! Rules ahead of destination NAT, which name a frontend. They block just the clients that they name.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use shunt_lab::cases::check_each;
+use shunt_lab::{Family, Network, Protocol, Proxy, within};
+
+use crate::support::{Backend, Client, Dial, Expected, Frontend, Stage, Tool, nft_family};
+
+tests!(nftables_rules: plain, accelerated, classic, kube_proxy => |proxy| check_nftables(Network::Routed, proxy));
+tests!(nftables_rules_on_a_bridge: plain, kube_proxy => |proxy| check_nftables(Network::Overlay, proxy));
+tests!(iptables_rules: plain, accelerated, kube_proxy => check_iptables);
+tests!(a_set_that_was_there_first: plain, accelerated, kube_proxy => check_large_set);
+tests!(fragmented_first_datagrams: plain, accelerated, kube_proxy => check_fragments);
+tests!(a_rule_added_while_no_agent_runs: plain, accelerated, kube_proxy => check_without_agent);
+
+const NAMED: [Client; 2] = [Client::Pod, Client::Outside];
+/// With the frontends of the others left open, though one of them has the same pod.
+const CLOSED: [Backend; 3] = [Backend::LocalPod, Backend::RemotePod, Backend::LocalHost];
+
+#[derive(Clone, Copy, Debug)]
+enum Hook {
+    Ingress,
+    Raw,
+    Mangle,
+    /// The last priority ahead of kube-proxy's.
+    BeforeNat,
+}
+
+fn is_blocked(dial: Dial) -> bool {
+    NAMED.contains(&dial.client) && CLOSED.contains(&dial.backend)
+}
+
+fn named_clients(stage: &Stage, family: Family) -> Vec<IpAddr> {
+    NAMED.map(|it| stage.client(it).address[family]).into()
+}
+
+fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    let items: Vec<_> = items.into_iter().map(|it| it.to_string()).collect();
+    items.join(",")
+}
+
+/// Replaces the table `edge` with one that gives `verdict` to `clients` at the closed frontends.
+fn block(
+    stage: &Stage,
+    hook: Hook,
+    verdict: &str,
+    clients: impl Fn(Family) -> Vec<IpAddr>,
+) -> Result<()> {
+    let (kind, hook) = match hook {
+        Hook::Ingress => {
+            let devices = list(stage.entrances()?);
+            (
+                "netdev",
+                format!("ingress devices = {{ {devices} }} priority 0"),
+            )
+        }
+        Hook::Raw => ("inet", "prerouting priority raw".into()),
+        Hook::Mangle => ("inet", "prerouting priority mangle".into()),
+        Hook::BeforeNat => ("inet", "prerouting priority dstnat - 2".into()),
+    };
+    let rules = Family::ALL.map(|family| {
+        let frontends =
+            CLOSED.map(|backend| Frontend::ALL.map(|it| stage.frontend(backend, it, family)));
+        let frontends = frontends
+            .concat()
+            .into_iter()
+            .map(|it| format!("{} . {}", it.ip(), it.port()));
+        let (ip, clients, frontends) = (nft_family(family), list(clients(family)), list(frontends));
+        format!(
+            "meta l4proto {{ tcp, udp }} {ip} saddr {{ {clients} }} \
+             {ip} daddr . th dport {{ {frontends} }} {verdict}\n"
+        )
+    });
+    stage.node.host.add_nftables_rules(&format!(
+        "{REMOVE}
+        table {kind} edge {{
+            chain guard {{
+                type filter hook {hook}
+                {}
+            }}
+        }}",
+        rules.concat()
+    ))
+}
+
+const REMOVE: &str =
+    "table inet edge; delete table inet edge; table netdev edge; delete table netdev edge\n";
+
+fn check_nftables(network: Network, proxy: Proxy) -> Result<()> {
+    Stage::run(network, proxy, |stage| {
+        let dials = Dial::all();
+        let _agent = stage.serve(proxy, &dials)?;
+        let hooks = [Hook::Ingress, Hook::Raw, Hook::Mangle, Hook::BeforeNat];
+        let verdicts = [("drop", Expected::Dropped), ("reject", Expected::Refused)];
+        let cases = hooks.map(|hook| verdicts.map(|verdict| (hook, verdict)));
+        check_each(cases.concat(), |&(hook, (verdict, expected))| {
+            block(&stage, hook, verdict, |f| named_clients(&stage, f))?;
+            let blocked = stage.expect(&dials, |dial| expected.only_if(is_blocked(dial)));
+            stage.node.host.add_nftables_rules(REMOVE)?;
+            blocked?;
+            (stage.expect(&dials, |_| Expected::Answered)).context("once the rule is gone")
+        })
+    })
+}
+
+fn check_iptables(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |stage| {
+        let dials = Dial::all();
+        let _agent = stage.serve(proxy, &dials)?;
+        let rules = |family| {
+            let clients = list(named_clients(&stage, family));
+            let addresses = [Frontend::ClusterIp, Frontend::LoadBalancer]
+                .map(|it| CLOSED.map(|backend| stage.frontend(backend, it, family).ip()));
+            let ports =
+                CLOSED.map(|backend| stage.frontend(backend, Frontend::NodePort, family).port());
+            let (addresses, ports) = (list(addresses.concat()), list(ports));
+            vec![
+                format!("-s {clients} -d {addresses} -j DROP"),
+                format!("-s {clients} -p tcp -m multiport --dports {ports} -j DROP"),
+                format!("-s {clients} -p udp -m multiport --dports {ports} -j DROP"),
+            ]
+        };
+        let cases = Tool::IPTABLES.map(|tool| ["raw", "mangle"].map(|table| (tool, table)));
+        check_each(cases.concat(), |&(tool, table)| {
+            tool.with_rule(&stage.node.host, (table, "PREROUTING"), rules, || {
+                stage.expect(&dials, |dial| Expected::Dropped.only_if(is_blocked(dial)))
+            })
+        })?;
+        stage.expect(&dials, |_| Expected::Answered)
+    })
+}
+
+/// The named clients are two of 5,000 scattered addresses.
+fn check_large_set(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |stage| {
+        block(&stage, Hook::Raw, "drop", |family| {
+            let other = |number: u16| match family {
+                Family::V4 => {
+                    IpAddr::from(Ipv4Addr::from_bits(0x6440_0000 + 3 * u32::from(number)))
+                }
+                Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0x64, 0, 0, 0, number, 1).into(),
+            };
+            (2..5000)
+                .map(other)
+                .chain(named_clients(&stage, family))
+                .collect()
+        })?;
+        let _agent = stage.serve(proxy, &Dial::those(|dial| !is_blocked(dial)))?;
+        stage.expect(&Dial::all(), |dial| {
+            Expected::Dropped.only_if(is_blocked(dial))
+        })
+    })
+}
+
+/// Conntrack joins the fragments ahead of the raw table, so there the rule sees a whole datagram.
+fn check_fragments(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |mut stage| {
+        stage.datagram_bytes = 4000;
+        let dials = Dial::those(|dial| dial.protocol == Protocol::Udp);
+        let _agent = stage.serve(proxy, &dials)?;
+        let expect =
+            |expected: Expected| stage.expect(&dials, |dial| expected.only_if(is_blocked(dial)));
+        // Under shunt, nothing need have turned conntrack on.
+        block(&stage, Hook::Raw, "drop", |f| named_clients(&stage, f))?;
+        expect(Expected::Dropped).context("with no rule for conntrack")?;
+        stage.node.host.add_nftables_rules(
+            "table inet stateful { chain guard { type filter hook forward priority 0; ct state invalid drop; }; }",
+        )?;
+        let cases = [
+            (Hook::Ingress, "drop", Expected::Dropped),
+            (Hook::Raw, "drop", Expected::Dropped),
+            (Hook::Mangle, "reject", Expected::Refused),
+        ];
+        check_each(cases, |&(hook, verdict, expected)| {
+            block(&stage, hook, verdict, |f| named_clients(&stage, f))?;
+            expect(expected)
+        })
+    })
+}
+
+fn check_without_agent(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |stage| {
+        let dials = Dial::all();
+        drop(stage.serve(proxy, &dials)?);
+        block(&stage, Hook::Raw, "drop", |f| named_clients(&stage, f))?;
+        within(Duration::from_secs(10), "the rule blocks", || {
+            stage.expect(&dials, |dial| Expected::Dropped.only_if(is_blocked(dial)))
+        })?;
+        stage.node.host.add_nftables_rules(REMOVE)?;
+        stage.expect(&dials, |_| Expected::Answered)
+    })
+}
