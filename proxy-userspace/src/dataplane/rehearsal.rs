@@ -72,8 +72,8 @@ impl Rehearsal {
             ONLY_READ.contains(&name) || (enforces_rules && name == "blocks")
         })?;
         // The packet is addressed to the node, and no probe of it could come back.
-        let mut macs: RawMap<Mac, u8> = programs.share_map("macs")?.try_into()?;
-        macs.insert(Raw::new(Mac::NONE), Raw::new(0), 0)?;
+        let mut received: RawMap<Mac, u8> = programs.share_map("macs")?.try_into()?;
+        received.insert(Raw::new(Mac::NONE), Raw::new(0), 0)?;
         MapCell(programs.share_map("lease")?.try_into()?).set(Lease {
             skip_probes_until: u32::MAX,
             ..Lease::default()
