@@ -33,7 +33,8 @@ pub struct Facts {
     /// Whether the node holds that address, as for the next.
     pub is_frontend_local: bool,
     pub is_backend_local: bool,
-    pub padding: [u8; 2],
+    /// Zero at a socket that has no port yet.
+    pub client_port: [u8; 2],
     /// The index of the device that it came in by, as routes name it. Zero for the node's own.
     pub in_device: [u8; 4],
     /// That of the device that leads to the backend. Zero if there is none, and at a socket.

@@ -23,4 +23,6 @@ pub struct Lease {
     pub yield_from: u32,
     /// kube-proxy's health and metrics ports, as configured and by default. Zero for none.
     pub kube_proxy_ports: [u16; 4],
+    /// Of the rules that steer routing, by which the next agent tells whether they have changed.
+    pub steering_digest: u32,
 }

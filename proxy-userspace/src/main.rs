@@ -40,9 +40,7 @@ fn run(command_line: &CommandLine, resolved: anyhow::Result<Resolved>) -> anyhow
     // No fault in the configuration stands in the way of leaving.
     if flags.cleanup || is_drained {
         migration::cleanup::run(root)?;
-        if let Some(folder) = &flags.doctor.gate {
-            Gate::new(folder).forget_passage();
-        }
+        Gate::new(flags.doctor.gate.as_deref()).forget_passage();
         return Ok(());
     }
     let resolved = resolved.map_err(|error| agent::drain_in_spite_of(error, &flags))?;

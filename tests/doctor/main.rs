@@ -8,6 +8,7 @@ mod filters;
 mod firewalls;
 mod gate;
 mod large;
+mod lease;
 mod node;
 mod ordinary;
 mod rules;

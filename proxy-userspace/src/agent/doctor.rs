@@ -32,14 +32,11 @@ const MOST_EVENTS: usize = 20;
 
 /// Returns when shunt may attach. Nothing of the node has been touched until then.
 pub async fn pass_gate(options: &Options, node_name: &str, pin_root: &Path) -> anyhow::Result<()> {
-    let folder = options.doctor.gate.as_deref();
-    let Some(gate) = folder
-        .filter(|_| options.drain.when.is_none())
-        .map(Gate::new)
-    else {
+    if options.doctor.no_gate || options.drain.when.is_some() {
         return Ok(());
-    };
-    if !gate.has_been_passed(pin_root) {
+    }
+    let gate = Gate::new(options.doctor.gate.as_deref());
+    if !gate.is_open(pin_root) {
         let (sender, mut events) = mpsc::channel(1024);
         let (notices, unpublished) = mpsc::channel(WAITING_NOTICES);
         let (source, _) = start_source(options, node_name, sender, unpublished).await?;

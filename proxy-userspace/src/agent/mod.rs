@@ -5,6 +5,7 @@
 
 mod complaints;
 mod doctor;
+mod firewall;
 mod flows;
 mod health;
 mod health_checks;
@@ -181,6 +182,7 @@ async fn serve(options: &Options, pin_root: &Path, loader: Loader) -> anyhow::Re
     let migration = migration::start(options, &pins, &programs, &health, &udp_changed, &metrics);
     threads.spawn("migration", migration)?;
 
+    firewall::start(&threads, options, &pins, &is_ready).await?;
     let node = Node::start(pins.clone(), programs.clone(), config.clone(), inbox);
     threads.spawn("devices", async move {
         let node = node.await?;

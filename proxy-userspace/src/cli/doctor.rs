@@ -7,10 +7,14 @@ use crate::doctor::Acknowledgment;
 
 #[derive(Debug, clap::Args)]
 pub struct DoctorOptions {
-    /// Before a node's first attach, wait while a firewall rule would be bypassed or would cut
-    /// traffic. The folder, on the node's disk, remembers that the node has passed
+    /// A folder on the node's disk, to remember that the node has passed the gate. With it, a first
+    /// attach waits for a firewall that would cut traffic even where kube-proxy has no rules
     #[arg(long, value_name = "FOLDER")]
     pub gate: Option<PathBuf>,
+
+    /// Attach even if the firewall would cut traffic that passes under kube-proxy
+    #[arg(long)]
+    pub no_gate: bool,
 
     /// Findings of `shunt doctor` that do not count, by id or by kind
     #[arg(long = "acknowledge", value_name = "IDS", value_delimiter = ',')]

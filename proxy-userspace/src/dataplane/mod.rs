@@ -1,6 +1,7 @@
 //! The kernel's side: loading the programs, their maps and links, and the pins that keep all of it
 //! serving while no agent runs.
 
+mod blocks;
 mod cell;
 pub mod checkpoint;
 pub mod classic;
@@ -38,6 +39,7 @@ mod usage;
 mod versions;
 mod view;
 
+pub use blocks::write_blocks;
 pub use cell::MapCell;
 pub use checkpoint::probing_supported;
 pub use counters::{CounterMap, Totals};

@@ -15,33 +15,40 @@ use tracing::warn;
 use super::{Effort, Finding, Frontends, Listing, Setup, arrange, contained, firewall};
 use crate::dataplane::has_served;
 
+const RECORD: &str = "admitted";
+
 pub struct Gate {
-    folder: PathBuf,
-    record: PathBuf,
+    folder: Option<PathBuf>,
 }
 
 impl Gate {
-    pub fn new(folder: &Path) -> Self {
-        Self {
-            folder: folder.into(),
-            record: folder.join("admitted"),
-        }
+    pub fn new(folder: Option<&Path>) -> Self {
+        let folder = folder.map(Into::into);
+        Self { folder }
     }
 
-    pub fn has_been_passed(&self, pin_root: &Path) -> bool {
-        self.record.exists() || has_served(pin_root)
+    fn record(&self) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(RECORD))
+    }
+
+    pub fn is_open(&self, pin_root: &Path) -> bool {
+        self.record().is_some_and(|it| it.exists()) || has_served(pin_root) || !self.can_hold()
+    }
+
+    /// Where no record can be kept, this may be a reboot. Then only kube-proxy makes waiting safe.
+    fn can_hold(&self) -> bool {
+        let is_writable = |folder: &PathBuf| access(folder, AccessFlags::W_OK).is_ok();
+        self.folder.as_ref().is_some_and(is_writable) || firewall::has_kube_proxys_rules()
     }
 
     /// The findings that keep it shut.
     pub fn obstacles(&self, mut setup: Setup, listing: &Listing) -> Vec<Finding> {
+        if !self.can_hold() {
+            return Vec::new();
+        }
         setup.add_node(listing.cluster.node());
-        // Where no record can be kept, this may be a reboot. Then only kube-proxy makes waiting safe.
-        let can_record = access(&self.folder, AccessFlags::W_OK).is_ok();
-        let mut findings = contained(&setup.acknowledged, can_record, || {
+        let mut findings = contained(&setup.acknowledged, true, || {
             let examined = firewall::examine(&setup, &Frontends::Listed(listing), Effort::Thorough);
-            if !can_record && examined.kube_proxy.is_empty() {
-                return Vec::new();
-            }
             arrange(examined.findings, &setup)
         });
         findings.retain(|finding| finding.stops && !finding.acknowledged);
@@ -49,24 +56,28 @@ impl Gate {
     }
 
     pub fn record_passage(&self) {
-        let write = || -> io::Result<()> {
-            File::create(&self.record)?.sync_all()?;
-            File::open(&self.folder)?.sync_all()
+        let Some((folder, record)) = self.folder.as_ref().zip(self.record()) else {
+            return;
         };
-        if !self.record.exists()
+        let write = || -> io::Result<()> {
+            File::create(&record)?.sync_all()?;
+            File::open(folder)?.sync_all()
+        };
+        if !record.exists()
             && let Err(error) = write()
         {
-            let file = self.record.display();
+            let file = record.display();
             warn!(%file, %error, "cannot record that shunt serves this node, so it waits for no finding unless kube-proxy is here");
         }
     }
 
     /// For a node that shunt leaves. Its next attach is a first one again.
     pub fn forget_passage(&self) {
-        if let Err(error) = fs::remove_file(&self.record)
+        if let Some(record) = self.record()
+            && let Err(error) = fs::remove_file(&record)
             && error.kind() != ErrorKind::NotFound
         {
-            warn!(file = %self.record.display(), %error, "cannot remove the record");
+            warn!(file = %record.display(), %error, "cannot remove the record");
         }
     }
 }

@@ -5,12 +5,13 @@
 
 mod command;
 mod finding;
-mod firewall;
+pub(crate) mod firewall;
 mod focus;
 mod frontends;
 pub mod gate;
 mod machine;
 mod network;
+pub(crate) mod policy_routing;
 mod processes;
 mod proxies;
 mod setup;

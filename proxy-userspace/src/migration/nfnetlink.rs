@@ -55,17 +55,6 @@ impl Netfilter {
         self.exchange(operation, NLM_F_DUMP, family, filter, to_the_end(visit))
     }
 
-    /// A dump that `visit` may end. The rest of it goes with the socket.
-    pub fn dump_part(
-        self,
-        operation: Operation,
-        family: Family,
-        filter: &[Vec<u8>],
-        visit: impl FnMut(Attributes) -> ControlFlow<()>,
-    ) -> io::Result<()> {
-        self.exchange(operation, NLM_F_DUMP, family, filter, visit)
-    }
-
     pub fn get(
         &self,
         operation: Operation,

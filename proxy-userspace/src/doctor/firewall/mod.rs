@@ -4,6 +4,7 @@
 //! connections [walk](walk) through them twice: translated where kube-proxy does it, and where shunt
 //! does. A finding is a rule at which the two [part](compare).
 
+mod assess;
 mod compare;
 mod read;
 mod report;
@@ -12,7 +13,11 @@ mod survey;
 pub mod trip;
 mod walk;
 
-pub use self::rules::{Language, Span};
+pub use self::{
+    assess::{Assessment, Dependence, assess},
+    read::{Poll, has_nftables},
+    rules::{Language, Span, is_kube_proxys, proves_kube_proxy},
+};
 use self::{
     rules::{Firewall, Hook},
     survey::Survey,
@@ -35,7 +40,7 @@ pub fn examine(setup: &Setup, frontends: &Frontends, effort: Effort) -> Examined
     let unreadable =
         |detail, what: &str, error| Finding::unreadable(detail, what, &error).stopping_if(true);
     for family in [IpFamily::V4, IpFamily::V6] {
-        let (firewall, failures) = read::read(family, effort);
+        let (firewall, failures) = read::read(family, effort, &read::Ledger::default());
         examined.kube_proxy.extend(&firewall.kube_proxy);
         for (language, error) in failures {
             let name = language.name();
@@ -67,6 +72,13 @@ pub fn examine(setup: &Setup, frontends: &Frontends, effort: Effort) -> Examined
     examined.kube_proxy.sort();
     examined.kube_proxy.dedup();
     examined
+}
+
+pub fn has_kube_proxys_rules() -> bool {
+    [IpFamily::V4, IpFamily::V6].into_iter().any(|family| {
+        let (firewall, _) = read::read(family, Effort::Frugal, &read::Ledger::default());
+        !firewall.kube_proxy.is_empty()
+    })
 }
 
 /// shunt translates on a bridge's ports, ahead of these too. Any verdict or mark may decide whether

@@ -1,16 +1,14 @@
 //! A firewall in one form, whichever of netfilter's three languages it was written in.
 
 use std::{
+    cell::LazyCell,
     cmp::Ordering,
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     hash::{Hash, Hasher},
     rc::Rc,
 };
 
 use crate::plan::IpFamily;
-
-/// A larger set is not read, and a test of it is undecided.
-pub const MOST_ELEMENTS: usize = 1024;
 
 /// The rules that one IP family's packets can meet, without kube-proxy's own.
 pub struct Firewall {
@@ -19,6 +17,16 @@ pub struct Firewall {
     /// The languages in which kube-proxy has rules.
     pub kube_proxy: Vec<Language>,
 }
+
+impl Firewall {
+    pub fn bases(&self) -> impl Iterator<Item = (&Table, &BaseChain)> {
+        (self.tables.iter()).flat_map(|table| table.bases.iter().map(move |base| (table, base)))
+    }
+}
+
+/// The priority of destination NAT. Every such NAT chain runs then, whatever its own.
+pub const DNAT_PRIORITY: i32 = -100;
+pub const SNAT_PRIORITY: i32 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Language {
@@ -51,6 +59,21 @@ impl Table {
         self.chains.get(chain).map_or(&[], Vec::as_slice)
     }
 
+    /// That chain and all that it leads to, each once.
+    pub fn reachable<'a>(&'a self, chain: &'a str) -> Vec<&'a str> {
+        let (mut chains, mut known, mut next) = (vec![chain], HashSet::from([chain]), 0);
+        while let Some(&chain) = chains.get(next) {
+            let targets = self.rules(chain).iter().flat_map(Rule::targets);
+            chains.extend(targets.filter(|target| known.insert(target)));
+            next += 1;
+        }
+        chains
+    }
+
+    pub fn reachable_rules<'a>(&'a self, chain: &'a str) -> impl Iterator<Item = &'a Rule> {
+        (self.reachable(chain).into_iter()).flat_map(|chain| self.rules(chain))
+    }
+
     pub fn can_drop(&self) -> bool {
         let mut verdicts = self.chains.values().flatten().flat_map(Rule::verdicts);
         self.bases.iter().any(|base| base.drops) || verdicts.any(|it| *it == Verdict::Drop)
@@ -71,11 +94,20 @@ pub struct BaseChain {
     pub is_nat: bool,
     /// Whether its policy is to drop.
     pub drops: bool,
-    /// For [`Hook::Ingress`].
+    /// For [`Hook::Ingress`] and [`Hook::Egress`].
     pub devices: Vec<String>,
 }
 
 impl BaseChain {
+    /// The priority at which the hook calls it.
+    pub fn turn(&self) -> i32 {
+        match (self.is_nat, self.hook) {
+            (false, _) => self.priority,
+            (true, Hook::Prerouting | Hook::Output) => DNAT_PRIORITY,
+            (true, _) => SNAT_PRIORITY,
+        }
+    }
+
     pub fn is_on(&self, device: &str) -> bool {
         (self.devices.iter()).any(|pattern| match pattern.strip_suffix('*') {
             Some(prefix) => device.starts_with(prefix),
@@ -84,7 +116,7 @@ impl BaseChain {
     }
 }
 
-/// In the order that a packet meets them. Postrouting sees the same under either proxy.
+/// In the order that a packet meets them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
     Ingress,
@@ -94,6 +126,8 @@ pub enum Hook {
     Input,
     Forward,
     Output,
+    Postrouting,
+    Egress,
 }
 
 impl Hook {
@@ -104,6 +138,7 @@ impl Hook {
             1 => Some(Self::Input),
             2 => Some(Self::Forward),
             3 => Some(Self::Output),
+            4 => Some(Self::Postrouting),
             5 => Some(Self::Ingress),
             _ => None,
         }
@@ -135,7 +170,7 @@ impl Rule {
         self.actions.iter().flat_map(|action| {
             let (own, mapped) = match action {
                 Action::Decide(verdict) => (Some(verdict), &[][..]),
-                Action::Dispatch(_, set) => (None, &set.elements[..]),
+                Action::Dispatch(_, set) => (None, set.elements()),
                 _ => (None, &[][..]),
             };
             let mapped = mapped.iter().filter_map(|it| it.verdict.as_ref());
@@ -143,14 +178,37 @@ impl Rule {
         })
     }
 
-    pub fn may_read_destination(&self) -> bool {
-        let keys = self.actions.iter().flat_map(|action| match action {
+    /// All that it reads of a packet.
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
+        let of_actions = self.actions.iter().flat_map(|action| match action {
             Action::Dispatch(operands, _) => &operands[..],
+            Action::Mark { value, .. } => std::slice::from_ref(value),
             _ => &[],
         });
         let tested = self.tests.iter().flat_map(|test| &test.operands);
-        tested.chain(keys).any(|it| it.field.is_of_destination())
+        tested.chain(of_actions)
+    }
+
+    pub fn may_read_destination(&self) -> bool {
+        let is_opaque = |action: &Action| {
+            matches!(action, Action::Decide(Verdict::Queue) | Action::Scramble(_))
+        };
+        self.operands().any(|it| it.field.is_of_destination())
             || self.doubts.iter().any(|it| it.may_read_destination)
+            || self.actions.iter().any(is_opaque)
+    }
+
+    /// The bits of that mark which it may change.
+    pub fn written_bits(&self, mark: Field) -> u128 {
+        let bits = self.actions.iter().map(|action| match *action {
+            Action::Mark { field, keep, value } if field == mark => {
+                let is_constant = value.field == Field::Zero;
+                !keep | value.xor | if is_constant { 0 } else { value.mask }
+            }
+            Action::Scramble(field) if field == mark => u128::MAX,
+            _ => 0,
+        });
+        bits.fold(0, |all, bits| all | bits) & all_ones(4)
     }
 
     pub fn require(&mut self, operand: impl Into<Operand>, low: u128, high: u128, negated: bool) {
@@ -213,16 +271,27 @@ pub struct Doubt {
     pub may_read_destination: bool,
 }
 
+type Loader = Box<dyn FnOnce() -> Vec<Element>>;
+
 #[derive(Debug)]
 pub struct Set {
     pub name: Option<String>,
-    pub elements: Vec<Element>,
+    elements: LazyCell<Vec<Element>, Loader>,
 }
 
 impl Set {
     pub fn of(elements: Vec<Element>) -> Rc<Self> {
-        let name = None;
+        Self::lazy(None, || elements)
+    }
+
+    /// A policy engine has hundreds of large sets, and few are ever looked into.
+    pub fn lazy(name: Option<String>, load: impl FnOnce() -> Vec<Element> + 'static) -> Rc<Self> {
+        let elements = LazyCell::new(Box::new(load) as Loader);
         Rc::new(Self { name, elements })
+    }
+
+    pub fn elements(&self) -> &[Element] {
+        &self.elements
     }
 }
 
@@ -231,7 +300,7 @@ impl Hash for Set {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match &self.name {
             Some(name) => name.hash(state),
-            None => self.elements.hash(state),
+            None => self.elements().hash(state),
         }
     }
 }
@@ -325,13 +394,26 @@ pub enum Field {
     OriginalPort,
     ReplySource,
     ReplyPort,
+    /// Whether it is of one of the node's sockets, and that socket's owner.
+    HasSocket,
+    Uid,
+    /// As [`Self::DestinationType`], but local only on the device that it came in by.
+    DestinationTypeOnDevice,
 }
 
 impl Field {
     pub fn is_of_destination(self) -> bool {
         matches!(
             self,
-            Self::Destination | Self::DestinationPort | Self::Ports | Self::DestinationType
+            Self::Destination
+                | Self::DestinationPort
+                | Self::Ports
+                | Self::DestinationType
+                | Self::DestinationTypeOnDevice
+                | Self::OriginalDestination
+                | Self::OriginalPort
+                | Self::ReplySource
+                | Self::ReplyPort
         )
     }
 }
@@ -348,6 +430,10 @@ pub enum Action {
         value: Operand,
     },
     Untrack,
+    /// That mark gets a value which cannot be worked out.
+    Scramble(Field),
+    /// Conntrack gets a helper, which expects further flows.
+    Help,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

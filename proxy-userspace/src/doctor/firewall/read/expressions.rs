@@ -60,20 +60,20 @@ impl Decoder<'_> {
         let number = |kind| data.number(kind);
         let value = |kind| data.at(&[kind, VALUE]).map(Attributes::bytes);
         match name {
-            "meta" | "ct" if number(1).is_none() => {
-                let (field, source) = match name {
-                    "meta" => (Field::Mark, number(3)?),
-                    _ => (Field::CtMark, number(4)?),
-                };
-                // Both call their mark 3.
-                if let (3, Content::Known(Value { operand, .. })) =
-                    (number(2)?, registers.get(source))
-                {
-                    let (keep, value) = (0, operand);
-                    rule.actions.push(Action::Mark { field, keep, value });
-                }
+            "meta" if number(1).is_none() => {
+                store(rule, Field::Mark, number(2)?, registers.get(number(3)?));
             }
-            "meta" => registers.set(number(1)?, loads::meta(self.family, number(2)?)),
+            "ct" if number(1).is_none() => {
+                store(rule, Field::CtMark, number(2)?, registers.get(number(4)?));
+            }
+            "meta" => {
+                let content = loads::meta(self.family, number(2)?);
+                // The rule ends here for a packet that has no owner.
+                if matches!(content, Content::Known(it) if it.operand.field == Field::Uid) {
+                    rule.require(Field::HasSocket, 1, 1, false);
+                }
+                registers.set(number(1)?, content);
+            }
             "ct" => {
                 let is_reply = data.at(&[3]).and_then(Attributes::array) == Some([1]);
                 registers.set(
@@ -144,6 +144,7 @@ impl Decoder<'_> {
             "counter" | "log" | "last" | "dup" | "flow_offload" => {}
             // A named counter.
             "objref" if number(1) == Some(1) => {}
+            "objref" if number(1) == Some(3) => rule.actions.push(Action::Help),
             "limit" | "quota" | "connlimit" | "dynset" | "objref" => rule.doubt(name, false),
             "exthdr" | "numgen" | "osf" | "rt" => {
                 if let Some(register) = number(1) {
@@ -196,29 +197,30 @@ impl Decoder<'_> {
         let first = Registers::word(source)?;
         let key_length = self.sets.key_length(name);
         let (mut values, mut length) = (Vec::<Value>::new(), 0);
-        while length < key_length.unwrap_or(usize::MAX) {
-            match registers.0.get(first + length / 4) {
-                Some(Content::Known(value)) => {
-                    values.push(*value);
-                    length += value.length.next_multiple_of(4);
-                }
-                Some(unknown) if key_length.is_some() => return unknown.known(rule).and(None),
-                _ => break,
-            }
+        while length < key_length {
+            let content = registers.0.get(first + length / 4).unwrap_or(&OPAQUE);
+            let value = content.known(rule)?;
+            values.push(value);
+            length += value.length.next_multiple_of(4);
         }
         let parts: Vec<_> = values.iter().map(|it| (it.length, it.order)).collect();
-        let operands: Vec<_> = values.iter().map(|it| it.operand).collect();
-        let Some(set) = self.sets.get(name, &parts) else {
-            let reads_destination = operands.iter().any(|it| it.field.is_of_destination());
-            let name = if name.starts_with("__") {
-                "in it"
-            } else {
-                name
-            };
-            rule.doubt(&format!("the large set {name}"), reads_destination);
-            return None;
-        };
-        Some((operands, set))
+        let operands = values.iter().map(|it| it.operand).collect();
+        Some((operands, self.sets.get(name, &parts)))
+    }
+}
+
+/// Of all that `meta` and `ct` can set, only their marks matter.
+fn store(rule: &mut Rule, field: Field, key: u32, content: Content) {
+    const MARK: u32 = 3;
+    if key == MARK {
+        rule.actions.push(match content {
+            Content::Known(Value { operand: value, .. }) => Action::Mark {
+                field,
+                keep: 0,
+                value,
+            },
+            Content::Unknown { .. } => Action::Scramble(field),
+        });
     }
 }
 

@@ -35,12 +35,12 @@ fn replace(operands: &mut [Operand], set: &mut Rc<Set>) {
             Field::OutIndex => Field::OutName,
             _ => continue,
         };
-        let mut spans = set.elements.iter().filter_map(|it| it.spans.get(place));
+        let mut spans = set.elements().iter().filter_map(|it| it.spans.get(place));
         // Ranges and masks of indexes have no names.
         if operand.mask != u128::MAX || spans.any(|(first, last)| first != last) {
             continue;
         }
-        let named = set.elements.iter().map(|element| {
+        let named = set.elements().iter().map(|element| {
             let (mut spans, verdict) = (element.spans.clone(), element.verdict.clone());
             if let Some(span) = spans.get_mut(place) {
                 *span = name_of(span.0);

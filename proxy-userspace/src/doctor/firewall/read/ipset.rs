@@ -2,18 +2,20 @@
 //!
 //! The numbers are those of `linux/netfilter/ipset/ip_set.h`.
 
-use std::{collections::HashMap, io, ops::ControlFlow, rc::Rc};
+use std::{collections::HashMap, io, rc::Rc};
 
-use super::xtables::{Struct, address_length};
+use super::{
+    Ledger, Polled,
+    xtables::{Struct, address_length},
+};
 use crate::{
-    doctor::firewall::rules::{
-        Element, Field, MOST_ELEMENTS, Rule, Set, Span, Test, all_ones, big_endian,
-    },
+    doctor::firewall::rules::{Element, Field, Rule, Set, Span, Test, all_ones, big_endian},
     migration::nfnetlink::{Attributes, Netfilter, Operation, attribute, text_attribute},
     plan::IpFamily,
 };
 
 const LIST: Operation = Operation(6, 7);
+const GET_HEADER: Operation = Operation(6, 12);
 const GET_BY_INDEX: Operation = Operation(6, 15);
 const IN_NETWORK_ORDER: u16 = 1 << 14;
 
@@ -32,54 +34,85 @@ const PORT: u16 = 4;
 const TRANSPORT: u16 = 7;
 const FLAGS: u16 = 8;
 const NETMASK: u16 = 20;
+// Within an element only.
+const SECOND_ADDRESS: u16 = 20;
+const SECOND_PREFIX: u16 = 21;
 const NO_MATCH: u32 = 1 << 2;
 
 #[derive(Clone, Copy)]
-enum Shape {
+enum Dimension {
     Address,
     Port,
-    AddressAndPort,
+    /// A port of one protocol.
+    Service,
 }
 
-type Content = (Shape, Rc<Set>);
+pub struct Sets {
+    ledger: Ledger,
+    /// By the kernel's index.
+    known: HashMap<u16, (&'static [Dimension], Rc<Set>)>,
+}
 
-/// By the kernel's index.
-#[derive(Default)]
-pub struct Sets(HashMap<u16, (String, Option<Content>)>);
+/// An element, and whether it is an exception to a wider one.
+pub type Member = (Vec<Span>, bool);
 
 impl Sets {
+    pub fn new(ledger: &Ledger) -> Self {
+        Self {
+            ledger: ledger.clone(),
+            known: HashMap::new(),
+        }
+    }
+
     pub fn add_match(&mut self, rule: &mut Rule, data: Struct, family: IpFamily) {
         let index = data.number(0, 2).try_into().unwrap_or(u16::MAX);
-        let (name, set) = self.0.entry(index).or_insert_with(|| {
-            let name = name_of(index, family).unwrap_or_default();
-            let set = read(&name, family).ok().flatten();
-            (name, set)
-        });
+        let (dimensions, set) =
+            (self.known.entry(index)).or_insert_with(|| open(index, family, &self.ledger));
         let is_source = |dimension: usize| data.has(3, 1 << dimension);
-        let either = |dimension, source, destination| {
-            let field = if is_source(dimension) {
-                source
-            } else {
-                destination
-            };
-            Field::into(field)
-        };
-        let address = either(1, Field::Source, Field::Destination);
-        let port = |dimension| either(dimension, Field::SourcePort, Field::DestinationPort);
-        let Some((shape, set)) = set else {
+        if dimensions.is_empty() {
             let reads_destination = !(1..=data.size(2, 1).min(6)).all(is_source);
+            let name = set.name.as_deref().unwrap_or_default();
             return rule.doubt(&format!("the ipset {name}"), reads_destination);
+        }
+        let fields = |(dimension, number): (&Dimension, usize)| match (dimension, is_source(number))
+        {
+            (Dimension::Address, true) => &[Field::Source][..],
+            (Dimension::Address, false) => &[Field::Destination],
+            (Dimension::Port, true) => &[Field::SourcePort],
+            (Dimension::Port, false) => &[Field::DestinationPort],
+            (Dimension::Service, true) => &[Field::SourcePort, Field::Protocol],
+            (Dimension::Service, false) => &[Field::DestinationPort, Field::Protocol],
         };
+        let fields = dimensions.iter().zip(1..).flat_map(fields);
         rule.tests.push(Test {
-            operands: match shape {
-                Shape::Address => vec![address],
-                Shape::Port => vec![port(1)],
-                Shape::AddressAndPort => vec![address, port(2), Field::Protocol.into()],
-            },
+            operands: fields.map(|&field| field.into()).collect(),
             set: set.clone(),
             negated: data.has(3, 1),
         });
     }
+}
+
+/// A set of a type that is not understood has no dimensions.
+fn open(index: u16, family: IpFamily, ledger: &Ledger) -> (&'static [Dimension], Rc<Set>) {
+    use Dimension::{Address, Port, Service};
+    let name = ledger.or_default(name_of(index, family));
+    let dimensions: &[_] = match ledger.or_default(type_of(&name, family)).as_str() {
+        "hash:ip" | "hash:net" | "bitmap:ip" => &[Address],
+        "bitmap:port" => &[Port],
+        "hash:ip,port" | "hash:net,port" => &[Address, Service],
+        "hash:net,net" => &[Address, Address],
+        "hash:ip,port,ip" | "hash:ip,port,net" | "hash:net,port,net" => {
+            &[Address, Service, Address]
+        }
+        _ => &[],
+    };
+    let ledger = ledger.clone();
+    let set = Set::lazy(Some(name.clone()), move || {
+        let members = ledger.or_default(members(&name, family));
+        ledger.poll(Polled::Ipset(name, family), &members);
+        elements(members)
+    });
+    (dimensions, set)
 }
 
 fn version() -> Vec<u8> {
@@ -98,48 +131,71 @@ fn name_of(index: u16, family: IpFamily) -> io::Result<String> {
     Ok(name)
 }
 
-/// `None` if it is too large, of another type, or has exceptions.
-fn read(name: &str, family: IpFamily) -> io::Result<Option<Content>> {
-    let (mut shape, mut netmask, mut elements) = (None, None, Vec::new());
-    let request = [version(), text_attribute(NAME, name)];
-    Netfilter::open()?.dump_part(LIST, family.into(), &request, |message| {
-        // Only the first message has these.
-        if message.at(&[TYPE]).is_some() {
-            netmask = message.at(&[HEADER, NETMASK]).and_then(byte);
-            shape = match message.name(TYPE) {
-                "hash:ip" | "hash:net" | "bitmap:ip" => Some(Shape::Address),
-                "bitmap:port" => Some(Shape::Port),
-                "hash:ip,port" | "hash:net,port" => Some(Shape::AddressAndPort),
-                _ => None,
-            };
-        }
-        for entry in message.all(ELEMENTS).flat_map(|list| list.all(ELEMENT)) {
-            shape = shape.filter(|_| entry.number(FLAGS).unwrap_or(0) & NO_MATCH == 0);
-            add(&mut elements, spans(entry, netmask, family));
-        }
-        shape = shape.filter(|_| elements.len() <= MOST_ELEMENTS);
-        shape.map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(()))
+fn type_of(name: &str, family: IpFamily) -> io::Result<String> {
+    let (request, mut kind) = ([version(), text_attribute(NAME, name)], String::new());
+    Netfilter::open()?.get(GET_HEADER, family.into(), &request, |answer| {
+        kind = answer.name(TYPE).into();
     })?;
-    let name = Some(name.into());
-    Ok(shape.map(|shape| (shape, Rc::new(Set { name, elements }))))
+    Ok(kind)
 }
 
-/// A bitmap lists a range as its single members.
-fn add(elements: &mut Vec<Element>, spans: Vec<Span>) {
-    match (elements.last_mut().map(|it| &mut it.spans[..]), &spans[..]) {
-        (Some([(_, end)]), &[(low, high)]) if end.checked_add(1) == Some(low) => *end = high,
-        _ => elements.push(Element::of(spans)),
+pub fn members(name: &str, family: IpFamily) -> io::Result<Vec<Member>> {
+    let (mut netmask, mut members) = (None, Vec::new());
+    let request = [version(), text_attribute(NAME, name)];
+    Netfilter::open()?.dump(LIST, family.into(), &request, |message| {
+        // Only the first message has it.
+        netmask = netmask.or(message.at(&[HEADER, NETMASK]).and_then(byte));
+        for entry in message.all(ELEMENTS).flat_map(|list| list.all(ELEMENT)) {
+            let is_exception = entry.number(FLAGS).unwrap_or(0) & NO_MATCH != 0;
+            members.push((spans(entry, netmask, family), is_exception));
+        }
+    })?;
+    Ok(members)
+}
+
+/// The narrowest member decides, so each exception cuts its first range out of the wider ones.
+fn elements(members: Vec<Member>) -> Vec<Element> {
+    let (exceptions, members): (Vec<_>, Vec<_>) = members.into_iter().partition(|it| it.1);
+    let mut elements = Vec::new();
+    for (spans, _) in members {
+        let Some((&(first, last), rest)) = spans.split_first() else {
+            continue;
+        };
+        let holes = exceptions.iter().filter_map(|it| it.0.split_first());
+        let holes =
+            holes.filter(|&(&(low, high), its)| its == rest && first <= low && high <= last);
+        let mut holes: Vec<_> = holes.map(|(&hole, _)| hole).collect();
+        holes.sort_unstable();
+        let mut add = |span| elements.push(Element::of([&[span], rest].concat()));
+        let mut next = Some(first);
+        for (low, high) in holes {
+            if let Some(start) = next.filter(|&start| start < low) {
+                add((start, low - 1));
+            }
+            next = next.zip(high.checked_add(1)).map(|(a, b)| a.max(b));
+        }
+        if let Some(start) = next.filter(|&start| start <= last) {
+            add((start, last));
+        }
     }
+    elements
 }
 
 fn spans(entry: Attributes, netmask: Option<u32>, family: IpFamily) -> Vec<Span> {
     let number = |it: Attributes| big_endian(it.bytes());
-    let address = entry.at(&[ADDRESS, 1]).or(entry.at(&[ADDRESS, 2]));
-    let prefix = entry.at(&[PREFIX]).and_then(byte).or(netmask);
-    let hosts = prefix.and_then(|prefix| all_ones(address_length(family)).checked_shr(prefix));
-    let network = address.map(|it| (number(it), number(it) | hosts.unwrap_or(0)));
+    let network = |address, prefix| {
+        let address = entry.at(&[address, 1]).or(entry.at(&[address, 2]));
+        let prefix = entry.at(&[prefix]).and_then(byte).or(netmask);
+        let hosts = prefix.and_then(|prefix| all_ones(address_length(family)).checked_shr(prefix));
+        address.map(|it| (number(it), number(it) | hosts.unwrap_or(0)))
+    };
     let single = |kind| entry.at(&[kind]).map(|it| (number(it), number(it)));
-    let spans = [network, single(PORT), single(TRANSPORT)];
+    let spans = [
+        network(ADDRESS, PREFIX),
+        single(PORT),
+        single(TRANSPORT),
+        network(SECOND_ADDRESS, SECOND_PREFIX),
+    ];
     spans.into_iter().flatten().collect()
 }
 

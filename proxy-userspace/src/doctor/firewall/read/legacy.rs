@@ -2,7 +2,13 @@
 //!
 //! The offsets are those of `linux/netfilter_ipv4/ip_tables.h` and `netfilter_ipv6/ip6_tables.h`.
 
-use std::{collections::HashMap, fs, io::ErrorKind, iter};
+use std::{
+    collections::HashMap,
+    fs,
+    hash::{Hash, Hasher},
+    io::{self, ErrorKind},
+    iter,
+};
 
 use anyhow::{Context, bail};
 use nix::{
@@ -12,7 +18,7 @@ use nix::{
 };
 
 use super::{
-    ipset, sockopt,
+    Ledger, Polled, ipset, sockopt,
     xtables::{Extension, Struct, address_length, text},
 };
 use crate::{
@@ -34,28 +40,30 @@ const NAME_LENGTH: usize = 32;
 const ENTRIES_START: usize = 40;
 /// Of a match or a target: its size, name and revision.
 const EXTENSION_HEADER: usize = 32;
+/// They end the fixed part of an entry.
+const COUNTERS: usize = 16;
 /// A larger nat table is kube-proxy's, and can only be copied whole.
 const FRUGAL_NAT_BYTES: usize = 1 << 20;
 const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 
-pub fn read(firewall: &mut Firewall, sets: &mut ipset::Sets, effort: Effort) -> anyhow::Result<()> {
+pub fn read(
+    firewall: &mut Firewall,
+    sets: &mut ipset::Sets,
+    ledger: &Ledger,
+    effort: Effort,
+) -> anyhow::Result<()> {
     let family = firewall.family;
-    let list = match family {
-        IpFamily::V4 => "/proc/thread-self/net/ip_tables_names",
-        IpFamily::V6 => "/proc/thread-self/net/ip6_tables_names",
-    };
-    // Asking for a table that is not listed would make it.
-    let names = match fs::read_to_string(list) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        names => names.with_context(|| format!("reading {list}"))?,
-    };
-    for name in names.lines() {
-        let most = match (name, effort) {
+    let names = names(family).context("listing the tables")?;
+    ledger.poll(Polled::LegacyTables(family), &names);
+    for name in &names {
+        let most = match (name.as_str(), effort) {
             ("nat", Effort::Frugal) => FRUGAL_NAT_BYTES,
             _ => usize::MAX,
         };
         let block = Block::copy(family, name, most);
-        let Some(block) = block.with_context(|| format!("copying the table {name}"))? else {
+        let block = block.with_context(|| format!("copying the table {name}"))?;
+        ledger.poll(Polled::LegacyTable(family, name.clone(), most), &block);
+        let Some(block) = block else {
             continue;
         };
         let starts = block.chain_starts();
@@ -67,7 +75,34 @@ pub fn read(firewall: &mut Firewall, sets: &mut ipset::Sets, effort: Effort) -> 
     Ok(())
 }
 
-struct Block {
+/// Asking for a table that is not listed would make it.
+pub fn names(family: IpFamily) -> io::Result<Vec<String>> {
+    let list = match family {
+        IpFamily::V4 => "/proc/thread-self/net/ip_tables_names",
+        IpFamily::V6 => "/proc/thread-self/net/ip6_tables_names",
+    };
+    match fs::read_to_string(list) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        names => Ok(names?.lines().map(Into::into).collect()),
+    }
+}
+
+/// Its rules, without their counters.
+impl Hash for Block {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        for entry in self.entries(0) {
+            let matches = entry.matches_offset();
+            state.write(entry.data.bytes(0, matches - COUNTERS));
+            state.write(
+                entry
+                    .data
+                    .bytes(matches, entry.length().saturating_sub(matches)),
+            );
+        }
+    }
+}
+
+pub struct Block {
     family: IpFamily,
     info: [u8; 84],
     answer: Vec<u8>,
@@ -82,7 +117,7 @@ struct Entry<'a> {
 
 impl Block {
     /// `None` if it has more than `most` bytes.
-    fn copy(family: IpFamily, name: &str, most: usize) -> anyhow::Result<Option<Self>> {
+    pub fn copy(family: IpFamily, name: &str, most: usize) -> anyhow::Result<Option<Self>> {
         let (domain, level) = match family {
             IpFamily::V4 => (AddressFamily::Inet, libc::SOL_IP),
             IpFamily::V6 => (AddressFamily::Inet6, libc::SOL_IPV6),
@@ -168,6 +203,7 @@ impl Block {
                 priority: match name {
                     "raw" => -300,
                     "mangle" => -150,
+                    "nat" if matches!(hook, 1 | 4) => 100,
                     "nat" => -100,
                     "security" => 50,
                     _ => 0,
@@ -204,6 +240,10 @@ impl<'a> Entry<'a> {
 
     fn end(self) -> usize {
         self.offset + self.length()
+    }
+
+    fn matches_offset(self) -> usize {
+        self.by_family(112, 168)
     }
 
     fn target_offset(self) -> usize {
@@ -253,7 +293,7 @@ impl<'a> Entry<'a> {
             ..Rule::default()
         };
         self.add_header_tests(&mut rule);
-        let mut at = self.by_family(112, 168);
+        let mut at = self.matches_offset();
         while at < self.target_offset() {
             self.extension(at).add_match(&mut rule, self.family, sets);
             at += self.data.size(at, 2).max(EXTENSION_HEADER);

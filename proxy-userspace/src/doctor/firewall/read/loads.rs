@@ -25,6 +25,7 @@ pub fn meta(family: IpFamily, key: u32) -> Content {
         7 => network(Field::OutName, 16),
         // The type of the device it came in by: Ethernet.
         8 => in_order(Order::Host, Operand::constant(1), 2),
+        10 => host(Field::Uid),
         15 => network(Operand::constant(family), 1),
         16 => network(Field::Protocol, 1),
         // The packet's type: for this host.

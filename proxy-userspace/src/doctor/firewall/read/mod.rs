@@ -3,6 +3,7 @@
 mod expressions;
 mod indexes;
 mod ipset;
+mod ledger;
 mod legacy;
 mod loads;
 mod nft_sets;
@@ -11,22 +12,34 @@ mod registers;
 mod sockopt;
 mod xtables;
 
+use self::ledger::Polled;
+pub use self::{
+    ledger::{Ledger, Poll},
+    nftables::is_in_the_kernel as has_nftables,
+};
 use super::rules::{Firewall, Language};
 use crate::{doctor::Effort, plan::IpFamily};
 
 /// What could be read, and why the rest could not.
-pub fn read(family: IpFamily, effort: Effort) -> (Firewall, Vec<(Language, anyhow::Error)>) {
+pub fn read(
+    family: IpFamily,
+    effort: Effort,
+    ledger: &Ledger,
+) -> (Firewall, Vec<(Language, anyhow::Error)>) {
     let mut firewall = Firewall {
         family,
         tables: Vec::new(),
         kube_proxy: Vec::new(),
     };
-    let mut sets = ipset::Sets::default();
+    let mut sets = ipset::Sets::new(ledger);
     let outcomes = [
-        (Language::Nftables, nftables::read(&mut firewall, &mut sets)),
+        (
+            Language::Nftables,
+            nftables::read(&mut firewall, &mut sets, ledger),
+        ),
         (
             Language::IptablesLegacy,
-            legacy::read(&mut firewall, &mut sets, effort),
+            legacy::read(&mut firewall, &mut sets, ledger, effort),
         ),
     ];
     let failures = outcomes.into_iter();

@@ -1,16 +1,19 @@
 //! The sets and verdict maps of one table of nftables.
 
-use std::{collections::HashMap, io, ops::ControlFlow, rc::Rc};
+use std::{collections::HashMap, io, rc::Rc};
 
 use nix::libc;
 
-use super::registers::Order;
+use super::{Ledger, Polled, registers::Order};
 use crate::{
-    doctor::firewall::rules::{Element, MOST_ELEMENTS, Set, Span, Verdict, all_ones},
+    doctor::firewall::rules::{Element, Set, Span, Verdict, all_ones},
     migration::nfnetlink::{Attributes, Family, Netfilter, Operation, text_attribute},
 };
 
+const GET_SET: Operation = Operation(10, 10);
 const GET_ELEMENTS: Operation = Operation(10, 13);
+const TABLE: u16 = 1;
+const SET: u16 = 2;
 const VALUE: u16 = 1;
 
 /// One part of a key: how many bytes it has, and how they make a number.
@@ -19,14 +22,28 @@ pub type Part = (usize, Order);
 pub struct Sets {
     family: Family,
     table: String,
-    /// `None` for one that is too large.
-    known: HashMap<String, Option<Vec<Entry>>>,
+    ledger: Ledger,
+    headers: HashMap<String, Header>,
     /// Shared by the rules that read a set alike.
     decoded: HashMap<(String, Vec<Part>), Rc<Set>>,
-    error: Option<io::Error>,
 }
 
-struct Entry {
+#[derive(Clone, Copy, Default)]
+struct Header {
+    key_length: usize,
+    /// Whether packets or timeouts change it, of which the kernel sends no event.
+    is_dynamic: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SetName {
+    family: Family,
+    table: String,
+    name: String,
+}
+
+#[derive(Hash)]
+pub struct Entry {
     /// Empty for the element that catches all.
     key: Vec<u8>,
     /// The last key, where each part of a key is a range.
@@ -37,79 +54,91 @@ struct Entry {
 }
 
 impl Sets {
-    pub fn new(family: Family, table: &str) -> Self {
+    pub fn new(family: Family, table: &str, ledger: &Ledger) -> Self {
         Self {
             family,
             table: table.into(),
-            known: HashMap::new(),
+            ledger: ledger.clone(),
+            headers: HashMap::new(),
             decoded: HashMap::new(),
-            error: None,
         }
     }
 
-    pub fn take_error(&mut self) -> io::Result<()> {
-        self.error.take().map_or(Ok(()), Err)
+    /// In bytes.
+    pub fn key_length(&mut self, name: &str) -> usize {
+        self.header(name).key_length
     }
 
-    /// In bytes, and zero for an empty set. `None` if it is too large.
-    pub fn key_length(&mut self, name: &str) -> Option<usize> {
-        let lengths = self.entries(name)?.iter().map(|entry| entry.key.len());
-        Some(lengths.max().unwrap_or(0))
-    }
-
-    pub fn get(&mut self, name: &str, parts: &[Part]) -> Option<Rc<Set>> {
+    pub fn get(&mut self, name: &str, parts: &[Part]) -> Rc<Set> {
         let key = (name.to_owned(), parts.to_vec());
         if let Some(set) = self.decoded.get(&key) {
-            return Some(set.clone());
+            return set.clone();
         }
-        let entries = self.entries(name)?;
-        let mut elements = match parts {
-            [part] if entries.iter().any(|entry| entry.is_end) => intervals(entries, *part),
-            _ => entries.iter().map(|entry| entry.element(parts)).collect(),
+        let (set, parts, ledger) = (self.name(name), parts.to_vec(), self.ledger.clone());
+        let is_dynamic = self.header(name).is_dynamic;
+        let load = move || {
+            let entries = ledger.or_default(set.entries());
+            ledger.note_set(&set.name);
+            if is_dynamic {
+                ledger.poll(Polled::Set(set), &entries);
+            }
+            let mut elements = match parts[..] {
+                [part] if entries.iter().any(|entry| entry.is_end) => intervals(&entries, part),
+                _ => entries.iter().map(|entry| entry.element(&parts)).collect(),
+            };
+            elements.sort_by(Element::order);
+            elements
         };
-        elements.sort_by(Element::order);
-        let name = (!name.starts_with("__")).then(|| name.into());
-        let set = Rc::new(Set { name, elements });
+        let set = Set::lazy((!name.starts_with("__")).then(|| name.into()), load);
         self.decoded.insert(key, set.clone());
-        Some(set)
+        set
     }
 
-    fn entries(&mut self, name: &str) -> Option<&[Entry]> {
-        if !self.known.contains_key(name) {
-            let entries = self.read(name).unwrap_or_else(|error| {
-                // It has just gone, with its rule.
-                if error.raw_os_error() != Some(libc::ENOENT) {
-                    self.error = Some(error);
-                }
-                Some(Vec::new())
-            });
-            self.known.insert(name.into(), entries);
+    fn name(&self, name: &str) -> SetName {
+        SetName {
+            family: self.family,
+            table: self.table.clone(),
+            name: name.into(),
         }
-        self.known[name].as_deref()
     }
 
-    fn read(&self, name: &str) -> io::Result<Option<Vec<Entry>>> {
-        const TABLE: u16 = 1;
-        const SET: u16 = 2;
+    fn header(&mut self, name: &str) -> Header {
+        if !self.headers.contains_key(name) {
+            let header = self.ledger.or_default(self.name(name).header());
+            self.headers.insert(name.into(), header);
+        }
+        self.headers[name]
+    }
+}
+
+impl SetName {
+    fn filter(&self) -> [Vec<u8>; 2] {
+        [(TABLE, &self.table), (SET, &self.name)].map(|(kind, name)| text_attribute(kind, name))
+    }
+
+    fn header(&self) -> io::Result<Header> {
+        const FLAGS: u16 = 3;
+        const KEY_LENGTH: u16 = 5;
+        const TIMEOUT_OR_EVAL: u32 = 0x30;
+        let mut header = Header::default();
+        Netfilter::open()?.get(GET_SET, self.family, &self.filter(), |set| {
+            header = Header {
+                key_length: set.number(KEY_LENGTH).unwrap_or(0) as usize,
+                is_dynamic: set.number(FLAGS).unwrap_or(0) & TIMEOUT_OR_EVAL != 0,
+            };
+        })?;
+        Ok(header)
+    }
+
+    pub fn entries(&self) -> io::Result<Vec<Entry>> {
         const ELEMENTS: u16 = 3;
         const ELEMENT: u16 = 1;
-        let filter = [
-            text_attribute(TABLE, &self.table),
-            text_attribute(SET, name),
-        ];
         let mut entries = Vec::new();
-        let is_too_large = |entries: &[Entry]| {
-            entries.iter().filter(|entry| !entry.is_end).count() > MOST_ELEMENTS
-        };
-        Netfilter::open()?.dump_part(GET_ELEMENTS, self.family, &filter, |message| {
+        Netfilter::open()?.dump(GET_ELEMENTS, self.family, &self.filter(), |message| {
             let elements = message.all(ELEMENTS).flat_map(|list| list.all(ELEMENT));
             entries.extend(elements.map(Entry::of));
-            if is_too_large(&entries) {
-                return ControlFlow::Break(());
-            }
-            ControlFlow::Continue(())
         })?;
-        Ok((!is_too_large(&entries)).then_some(entries))
+        Ok(entries)
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 use nix::libc;
 
-use super::{expressions::Decoder, ipset, nft_sets};
+use super::{Ledger, expressions::Decoder, ipset, nft_sets};
 use crate::{
     doctor::firewall::rules::{
         BaseChain, Firewall, Hook, Language, Rule, Table, is_kube_proxys, proves_kube_proxy,
@@ -24,7 +24,11 @@ const GET_TABLE: Operation = Operation(10, 1);
 const GET_CHAIN: Operation = Operation(10, 4);
 const GET_RULE: Operation = Operation(10, 7);
 
-pub fn read(firewall: &mut Firewall, ipsets: &mut ipset::Sets) -> anyhow::Result<()> {
+pub fn read(
+    firewall: &mut Firewall,
+    ipsets: &mut ipset::Sets,
+    ledger: &Ledger,
+) -> anyhow::Result<()> {
     if !is_in_the_kernel() {
         return Ok(());
     }
@@ -59,7 +63,7 @@ pub fn read(firewall: &mut Firewall, ipsets: &mut ipset::Sets) -> anyhow::Result
         for mut table in tables {
             let mut decoder = Decoder {
                 family: firewall.family,
-                sets: nft_sets::Sets::new(family, &table.name),
+                sets: nft_sets::Sets::new(family, &table.name, ledger),
                 ipsets,
             };
             add_rules(&netfilter, family, &mut table, &mut decoder)
@@ -74,7 +78,7 @@ pub fn read(firewall: &mut Firewall, ipsets: &mut ipset::Sets) -> anyhow::Result
 }
 
 /// Any request would load the module. One that is built in has no folder in `/sys/module`.
-fn is_in_the_kernel() -> bool {
+pub fn is_in_the_kernel() -> bool {
     static IS_BUILT_IN: OnceLock<bool> = OnceLock::new();
     let is_built_in = || {
         let Ok(symbols) = File::open("/proc/kallsyms") else {
@@ -154,6 +158,7 @@ fn base_chain(family: Family, name: &str, chain: Attributes) -> Option<BaseChain
         name: name.into(),
         hook: match (family, hook.number(NUMBER)?) {
             (Family::NETDEV, 0) => Hook::Ingress,
+            (Family::NETDEV, 1) => Hook::Egress,
             (Family::BRIDGE, 0..=2) => Hook::Bridge,
             (Family::NETDEV | Family::BRIDGE, _) => return None,
             (_, number) => Hook::numbered(number)?,
@@ -190,12 +195,12 @@ fn add_rules(
         unread.extend(rules.iter().flat_map(Rule::targets).map(Into::into));
         table.chains.insert(chain, rules);
     }
-    decoder.sets.take_error()
+    Ok(())
 }
 
 fn is_of_iptables(table: &Table) -> bool {
     const TABLES: [&str; 5] = ["raw", "mangle", "nat", "filter", "security"];
-    const CHAINS: [&str; 4] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT"];
+    const CHAINS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
     table.family.starts_with("ip")
         && TABLES.contains(&table.name.as_str())
         && (table.bases.iter()).all(|base| CHAINS.contains(&base.name.as_str()))

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Matches that do not look at where a packet goes.
-const BLIND: [&str; 26] = [
+const BLIND: [&str; 25] = [
     "cgroup",
     "connbytes",
     "connlabel",
@@ -28,7 +28,6 @@ const BLIND: [&str; 26] = [
     "length",
     "limit",
     "mac",
-    "owner",
     "physdev",
     "policy",
     "quota",
@@ -144,8 +143,11 @@ impl<'a> Extension<'a> {
             ("state", _) => rule.require_bits(Field::CtState, data.number(0, 4), 0, true),
             ("conntrack", 3) => self.conntrack(rule, family),
             ("addrtype", 1) => {
-                for (field, at, bit) in [(Field::SourceType, 0, 1), (Field::DestinationType, 2, 2)]
-                {
+                let destination = match data.number(4, 4) & 4 {
+                    0 => Field::DestinationType,
+                    _ => Field::DestinationTypeOnDevice,
+                };
+                for (field, at, bit) in [(Field::SourceType, 0, 1), (destination, 2, 2)] {
                     let wanted = data.number(at, 2);
                     let types = (0..12).filter(|kind| wanted >> kind & 1 != 0);
                     if wanted != 0 {
@@ -154,6 +156,7 @@ impl<'a> Extension<'a> {
                     }
                 }
             }
+            ("owner", 1) => self.owner(rule),
             ("pkttype", _) => {
                 let wanted = data.number(0, 4);
                 rule.require(Field::Zero, wanted, wanted, data.number(4, 4) != 0);
@@ -178,6 +181,28 @@ impl<'a> Extension<'a> {
             if span != ANY_PORT || negated {
                 rule.require(field, span.0, span.1, negated);
             }
+        }
+    }
+
+    /// A packet without a socket matches only if every part is negated.
+    fn owner(&self, rule: &mut Rule) {
+        const UID: u8 = 1;
+        const GID: u8 = 2;
+        const SOCKET: u8 = 4;
+        let data = self.data;
+        if data.has(16, UID) {
+            let owners = Element::of(vec![(1, 1), (data.number(0, 4), data.number(4, 4))]);
+            rule.tests.push(Test {
+                operands: vec![Field::HasSocket.into(), Field::Uid.into()],
+                set: Set::of(vec![owners]),
+                negated: data.has(17, UID),
+            });
+        }
+        if data.has(16, GID) {
+            rule.doubt("the owner match", false);
+        }
+        if data.has(16, SOCKET) {
+            rule.require(Field::HasSocket, 1, 1, data.has(17, SOCKET));
         }
     }
 
@@ -239,7 +264,10 @@ impl<'a> Extension<'a> {
             ("SNAT" | "MASQUERADE" | "SYNPROXY", _) => Action::Decide(Verdict::Accept),
             ("NFQUEUE", _) => Action::Decide(Verdict::Queue),
             ("NOTRACK", _) => Action::Untrack,
-            ("CT", _) if self.data.number(0, 2) & 1 != 0 => Action::Untrack,
+            // Either of two flags says so, by how the rule was spelt.
+            ("CT", _) if self.data.number(0, 2) & 3 != 0 => Action::Untrack,
+            ("CT", _) if self.data.has(12, u8::MAX) => Action::Help,
+            ("HMARK" | "IPMARK", _) => Action::Scramble(Field::Mark),
             ("MARK", 2) => mark(Field::Mark, word(1), Operand::constant(word(0))),
             ("CONNMARK", revision @ (1 | 2)) => {
                 let (ct_mask, packet_mask) = (word(1), word(2));

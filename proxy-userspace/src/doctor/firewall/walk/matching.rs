@@ -44,9 +44,9 @@ impl<'a> Walk<'a, '_> {
     }
 
     pub(super) fn find(&mut self, operands: &[Operand], set: &'a Set) -> Option<&'a Element> {
-        self.notes.steps += set.elements.len() as u64;
-        let is_sampled = self.is_late && set.elements.len() > SMALL_SET;
-        let mut elements = set.elements.iter().enumerate();
+        self.notes.steps += set.elements().len() as u64;
+        let is_sampled = self.is_late && set.elements().len() > SMALL_SET;
+        let mut elements = set.elements().iter().enumerate();
         let found = elements.find(|&(index, element)| {
             iter::zip(operands, &element.spans).all(|(operand, &(low, high))| {
                 let (value, variable) = self.read(operand.field);
@@ -121,7 +121,8 @@ impl<'a> Walk<'a, '_> {
             (Field::Ports, false) => return (CLIENT_PORT << 16 | of(port).0, Some(port)),
             (Field::Ports, true) => of(port).0 << 16 | CLIENT_PORT,
             (Field::SourcePort | Field::DestinationPort, _) => CLIENT_PORT,
-            (Field::Zero, _) => 0,
+            (Field::HasSocket, _) => (way.origin == Origin::Node).into(),
+            (Field::Zero | Field::Uid, _) => 0,
             (Field::Protocol, _) => way.protocol as u128,
             // SYN, and ACK.
             (Field::TcpFlags, _) => 0x02 | when(is_reply, 0x10),
@@ -130,7 +131,9 @@ impl<'a> Walk<'a, '_> {
             (Field::InIndex, _) => entrance.map_or(0, |device| device.index.into()),
             (Field::OutIndex, _) => exit.map_or(0, |device| device.index.into()),
             (Field::SourceType, _) => address_type(way.origin == Origin::Node),
-            (Field::DestinationType, _) => address_type(self.is_destination_local()),
+            (Field::DestinationType | Field::DestinationTypeOnDevice, _) => {
+                address_type(self.is_destination_local())
+            }
             (Field::Mark, _) => self.mark,
             (Field::CtMark, _) => self.connection_mark,
             (Field::CtState, _) => state(64),

@@ -395,6 +395,7 @@ impl<'a, 'w> Walk<'a, 'w> {
                 return Err(Fate::Untranslated(site));
             }
             Action::Untrack => self.is_untracked = true,
+            Action::Scramble(_) | Action::Help => {}
         }
         Ok(None)
     }

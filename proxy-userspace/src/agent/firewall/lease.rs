@@ -1,0 +1,123 @@
+//! Keeping the [`Lease`]: renewing it while the agent lives, and withdrawing it when a rule changes.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use proxy_common::Lease;
+use tokio::{
+    sync::watch,
+    time::{MissedTickBehavior, interval},
+};
+
+use super::{
+    Backlog, Outcome,
+    events::{Events, Subject},
+};
+use crate::{
+    cli::{
+        Options,
+        configuration::{HEALTHZ_PORT, METRICS_PORT},
+    },
+    dataplane::{MapCell, Pins, expiry},
+};
+
+const RENEWAL_PERIOD: Duration = Duration::from_secs(2);
+const LEASE_SECONDS: u32 = 7;
+/// Longer than a restart of the agent takes.
+const YIELD_SECONDS: u32 = 20;
+
+pub struct Keeper {
+    cell: MapCell<Lease>,
+    lease: Lease,
+    backlog: Arc<Backlog>,
+    is_ready: watch::Receiver<bool>,
+}
+
+impl Keeper {
+    pub fn new(
+        options: &Options,
+        pins: &Pins,
+        backlog: &Arc<Backlog>,
+        is_ready: watch::Receiver<bool>,
+    ) -> anyhow::Result<Self> {
+        let cell = MapCell::<Lease>::open(pins, "lease")?;
+        let [health, metrics] = [
+            options.healthz_bind_address(),
+            options.metrics_bind_address(),
+        ]
+        .map(|address| address.map_or(0, |it| it.port()));
+        Ok(Self {
+            lease: Lease {
+                kube_proxy_ports: [health, metrics, HEALTHZ_PORT, METRICS_PORT],
+                ..cell.get()?
+            },
+            cell,
+            backlog: backlog.clone(),
+            is_ready,
+        })
+    }
+
+    pub async fn keep(
+        mut self,
+        mut outcome: watch::Receiver<Option<Outcome>>,
+    ) -> anyhow::Result<()> {
+        let mut events = Events::of_nftables();
+        events.subscribe().context("following nftables")?;
+        self.report(&Subject::Anything);
+        let mut renewals = interval(RENEWAL_PERIOD);
+        renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                biased;
+                () = events.arrival() => self.withdraw()?,
+                Ok(()) = outcome.changed() => {}
+                Ok(()) = self.is_ready.changed() => {}
+                _ = renewals.tick() => {
+                    if events.subscribe().context("following nftables")? {
+                        self.report(&Subject::Anything);
+                    }
+                }
+            }
+            events.drain(|event| self.report(&Subject::of(event)));
+            let outcome = *outcome.borrow_and_update();
+            self.renew(outcome)?;
+        }
+    }
+
+    fn withdraw(&mut self) -> anyhow::Result<()> {
+        (self.lease.skip_probes_until, self.lease.skip_stack_until) = (0, 0);
+        self.cell.set(self.lease)
+    }
+
+    fn report(&self, subject: &Subject) {
+        let mut changes = self.backlog.changes();
+        match *subject {
+            Subject::Nothing => return,
+            Subject::Named(name) => _ = changes.names.insert(name.into()),
+            Subject::Anything => changes.is_sweeping = true,
+        }
+        changes.count += 1;
+        self.backlog.has_grown.notify_one();
+    }
+
+    fn renew(&mut self, outcome: Option<Outcome>) -> anyhow::Result<()> {
+        let (now, lease) = (expiry::now()?, &mut self.lease);
+        let until = |holds: bool, seconds| if holds { now + seconds } else { 0 };
+        let current = outcome.filter(|it| it.changes == self.backlog.changes().count);
+        lease.alive_until = now + LEASE_SECONDS;
+        lease.skip_probes_until = until(current.is_some_and(|it| !it.needs_probes), LEASE_SECONDS);
+        lease.skip_stack_until = until(current.is_some_and(|it| !it.needs_stack), LEASE_SECONDS);
+        if let Some(digest) = outcome.and_then(|it| it.steering_digest)
+            && digest != lease.steering_digest
+        {
+            (lease.steering_digest, lease.steering_changed_at) = (digest, now + 1);
+        }
+        // Until this agent has synced, its maps may be staler than kube-proxy's rules.
+        if let Some(outcome) = outcome
+            && (*self.is_ready.borrow() || !outcome.has_kube_proxy)
+        {
+            lease.yield_from = until(outcome.has_kube_proxy, YIELD_SECONDS);
+        }
+        self.cell.set(*lease).context("renewing the lease")
+    }
+}
