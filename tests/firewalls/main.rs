@@ -9,6 +9,7 @@ mod support;
 
 mod bridged_guests;
 mod conntrack_matches;
+mod differential;
 mod ipsec;
 mod marks;
 mod multipath;

@@ -1,13 +1,15 @@
 //! Rules ahead of destination NAT, which name a frontend. They block just the clients that they name.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use shunt_lab::cases::check_each;
 use shunt_lab::{Family, Network, Protocol, Proxy, within};
 
-use crate::support::{Backend, Client, Dial, Expected, Frontend, Stage, Tool, nft_family};
+use crate::support::{
+    Backend, Client, Dial, Expected, Frontend, Stage, Tool, nft_family, stranger,
+};
 
 tests!(nftables_rules: plain, accelerated, classic, kube_proxy => |proxy| check_nftables(Network::Routed, proxy));
 tests!(nftables_rules_on_a_bridge: plain, kube_proxy => |proxy| check_nftables(Network::Overlay, proxy));
@@ -137,14 +139,8 @@ fn check_iptables(proxy: Proxy) -> Result<()> {
 fn check_large_set(proxy: Proxy) -> Result<()> {
     Stage::run(Network::Routed, proxy, |stage| {
         block(&stage, Hook::Raw, "drop", |family| {
-            let other = |number: u16| match family {
-                Family::V4 => {
-                    IpAddr::from(Ipv4Addr::from_bits(0x6440_0000 + 3 * u32::from(number)))
-                }
-                Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0x64, 0, 0, 0, number, 1).into(),
-            };
             (2..5000)
-                .map(other)
+                .map(|number| stranger(number, family))
                 .chain(named_clients(&stage, family))
                 .collect()
         })?;

@@ -282,7 +282,7 @@ fn start_api_server(
     Ok(api_server)
 }
 
-fn node_object(node: &Node) -> Value {
+pub fn node_object(node: &Node) -> Value {
     let host = &node.host;
     let addresses = Family::ALL.map(|f| json!({"type": "InternalIP", "address": host.address[f]}));
     json!({

@@ -34,13 +34,14 @@ pub mod proxies;
 mod sandbox;
 mod server;
 mod service;
+mod setting;
 mod wait;
 
 pub use address::{Dual, Family};
 pub use agent::{Agent, Metrics, Proxy};
 pub use cgroup::IN_VM;
 pub use client::{Answer, Flow, PATIENCE, ask, is_refusal};
-pub use control_plane::{ControlPlane, PlainApi};
+pub use control_plane::{ControlPlane, PlainApi, node_object};
 pub use footprint::{Footprint, traces};
 pub use host::Host;
 pub use http::Page;
@@ -54,4 +55,5 @@ pub use server::Server;
 pub use service::{
     Balancer, Endpoint, Exposure, Policy, Port, Protocol, Service, ServiceType, Slice,
 };
+pub use setting::setting;
 pub use wait::{SLOWDOWN, eventually, slowdown, within};

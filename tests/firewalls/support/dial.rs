@@ -1,5 +1,7 @@
 //! The ways to dial the stage's Services, all through the first node.
 
+use std::fmt;
+
 use shunt_lab::{Family, Protocol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +83,22 @@ pub struct Dial {
     pub backend: Backend,
     pub protocol: Protocol,
     pub family: Family,
+}
+
+impl fmt::Display for Dial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            client,
+            frontend,
+            backend,
+            protocol,
+            family,
+        } = self;
+        write!(
+            f,
+            "{client:?} to the {frontend:?} of {backend:?} by {protocol} over {family}"
+        )
+    }
 }
 
 impl Dial {

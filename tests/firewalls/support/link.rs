@@ -30,7 +30,8 @@ pub fn add_link(lab: &Lab, number: u8) -> Result<[Dual<IpAddr>; 2]> {
     Ok(ends)
 }
 
-/// A second way to the other node, which stands for a tunnel. Only marked packets take it.
+/// A second way to the other node, which stands for a tunnel. Only marked packets for that node
+/// and its pods take it.
 ///
 /// The other node hands what comes by it to servers on [`SIDE_PORT`], and returns their replies by
 /// it. So an answer tells which way its request took.
@@ -46,17 +47,26 @@ impl<'a> SideLink<'a> {
         let lab = stage.lab;
         let [node, peer] = lab.nodes.each_ref().map(|node| &node.host);
         let [near, far] = add_link(lab, 0)?;
-        for (host, mark, gateway) in [(node, mark, far), (peer, "1", near)] {
+        for (host, mark) in [(node, mark), (peer, "1")] {
             link::set_reverse_path_filter(host, LOOSE)?;
-            link::add_route(host, |f| {
-                format!("default via {} table {TABLE}", gateway[f])
-            })?;
             for flag in Family::ALL.map(Family::flag) {
                 host.run(&format!(
                     "ip {flag} rule add priority 32500 fwmark {mark} table {TABLE}"
                 ))?;
             }
         }
+        for range in [
+            lab.nodes[1].pod_cidr,
+            Dual {
+                v4: peer.address.v4.into(),
+                v6: peer.address.v6.into(),
+            },
+        ] {
+            link::add_route(node, |f| {
+                format!("{} via {} table {TABLE}", range[f], far[f])
+            })?;
+        }
+        link::add_route(peer, |f| format!("default via {} table {TABLE}", near[f]))?;
         let request = format!("meta l4proto {{ tcp, udp }} th dport {PORT}");
         let mark_replies = "ct direction reply ct status dnat meta mark set 1";
         peer.add_nftables_rules(&format!(

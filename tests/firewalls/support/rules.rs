@@ -1,11 +1,12 @@
 //! The three ways to write a firewall.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
 use anyhow::Result;
 use shunt_lab::{Dual, Family, Host};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tool {
-    #[expect(dead_code, reason = "the differential test will use it")]
     Nftables,
     IptablesNft,
     IptablesLegacy,
@@ -59,4 +60,12 @@ pub fn nft_family(family: Family) -> &'static str {
         v4: "ip",
         v6: "ip6",
     }[family]
+}
+
+/// One of many scattered addresses that nobody in the lab has, to fill a set with.
+pub fn stranger(number: u16, family: Family) -> IpAddr {
+    match family {
+        Family::V4 => Ipv4Addr::from_bits(0x6440_0000 + 3 * u32::from(number)).into(),
+        Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0x64, 0, 0, 0, number, 1).into(),
+    }
 }

@@ -1,5 +1,6 @@
 //! A lab with every kind of client, and a Service for every kind of backend.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -28,6 +29,18 @@ pub struct Fate {
     /// The server that the request reached, and the source that it saw. For UDP that is known even
     /// if the reply was stopped.
     pub arrival: Option<(String, IpAddr)>,
+}
+
+impl fmt::Display for Fate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.outcome, &self.arrival) {
+            (Outcome::Answered { backend, source }, _) => write!(f, "{backend} answers {source}"),
+            (outcome, Some((server, source))) => {
+                write!(f, "{outcome:?}, though {server} hears {source}")
+            }
+            (outcome, None) => write!(f, "{outcome:?}"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -228,7 +241,7 @@ impl<'a> Stage<'a> {
         ensure!(!dials.is_empty(), "there is nothing to dial");
         let wrong: Vec<_> = (dials.iter().zip(self.dial(dials)?))
             .filter(|&(&dial, ref fate)| !self.is_met(dial, expected(dial), fate))
-            .map(|(&dial, fate)| format!("{dial:?}: not {:?} but {fate:?}", expected(dial)))
+            .map(|(&dial, fate)| format!("{dial}: not {:?}, but {fate}", expected(dial)))
             .collect();
         let sample = wrong
             .iter()

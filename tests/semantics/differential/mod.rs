@@ -7,11 +7,11 @@ mod comparison;
 mod departures;
 mod generate;
 
-use std::env;
-
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use shunt_lab::{Agent, Lab, Network, Protocol, Proxy, Server, Source, address, eventually};
+use shunt_lab::{
+    Agent, Lab, Network, Protocol, Proxy, Server, Source, address, eventually, setting,
+};
 
 use self::comparison::Comparison;
 use self::generate::{Generator, ZONES};
@@ -133,14 +133,6 @@ fn check(number: u64, configuration: &Configuration) -> Result<()> {
             .with_context(|| format!("with {SEED}={seed} {SERVICES}={total}"))?;
     }
     Ok(())
-}
-
-fn setting(name: &str, default: u64) -> Result<u64> {
-    let Ok(text) = env::var(name) else {
-        return Ok(default);
-    };
-    let value = text.parse().ok();
-    value.with_context(|| format!("{name}={text} is not a number"))
 }
 
 fn compare(lab: &Lab, configuration: &Configuration, random: Rng, count: usize) -> Result<()> {

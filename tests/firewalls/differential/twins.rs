@@ -1,0 +1,237 @@
+//! Three labs that differ only in their proxy, and the comparison of what they do to the same dials.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use shunt_lab::{
+    Agent, Family, Lab, Outcome, Proxy, Source, commands, node_object, paths, slowdown,
+};
+
+use super::Configuration;
+use super::rule::{Rule, STEERING_MARK};
+use super::script::Script;
+use crate::support::{Backend, Dial, ENFORCEMENT_DELAY, Fate, SideLink, Stage, Tool};
+
+const SHUNTS: [Proxy; 2] = [Proxy::Shunt, Proxy::Accelerated];
+/// A busy machine can make an answer too late, so a difference counts only if it lasts this long.
+const ROUNDS: usize = 3;
+
+/// kube-proxy's lab comes first, then those of [`SHUNTS`].
+pub struct Twins<'a> {
+    configuration: Configuration,
+    stages: &'a [Stage<'a>; 3],
+    scripts: Vec<Script<'a>>,
+    dials: Vec<Dial>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Opened,
+    Diverted,
+    Cut,
+}
+
+pub struct Breach {
+    kind: Kind,
+    proxy: Proxy,
+    dial: Dial,
+    fates: [Fate; 2],
+}
+
+pub struct Verdict {
+    /// What became of each dial under kube-proxy.
+    pub reference: Vec<Fate>,
+    pub breaches: Vec<Breach>,
+    /// Whether shunt cuts dials that a finding warns of.
+    pub is_excused: bool,
+}
+
+fn compare(reference: &Fate, shunt: &Fate) -> Option<Kind> {
+    let is_answered = |fate: &Fate| matches!(fate.outcome, Outcome::Answered { .. });
+    match (&reference.arrival, &shunt.arrival) {
+        (None, Some(_)) => Some(Kind::Opened),
+        (Some(one), Some(other)) if one != other => Some(Kind::Diverted),
+        _ if is_answered(reference) == is_answered(shunt) => None,
+        _ if is_answered(shunt) => Some(Kind::Opened),
+        _ => Some(Kind::Cut),
+    }
+}
+
+impl Twins<'_> {
+    pub fn run(
+        configuration: Configuration,
+        body: impl FnOnce(&Twins) -> Result<()>,
+    ) -> Result<()> {
+        let lab = |source| Lab::new(configuration.network, source);
+        let labs = [
+            lab(Source::ApiServer)?,
+            lab(Source::Manifests)?,
+            lab(Source::Manifests)?,
+        ];
+        let mut stages = [
+            Stage::new(&labs[0])?,
+            Stage::new(&labs[1])?,
+            Stage::new(&labs[2])?,
+        ];
+        let dials = Dial::all();
+        let mut agents = Vec::new();
+        for (stage, proxy) in stages
+            .iter_mut()
+            .zip([configuration.mode, SHUNTS[0], SHUNTS[1]])
+        {
+            SideLink::add(stage, &format!("{STEERING_MARK}/{STEERING_MARK}"))?;
+            let node = node_object(stage.node).to_string();
+            (stage.lab).replace_file(&format!("{}/node.json", Lab::MANIFESTS), &node)?;
+            let mut command = proxy_command(stage, proxy, configuration)?;
+            agents.push(Agent::spawn(stage.node, proxy, &mut command)?.ready()?);
+            stage
+                .wait_for_answers(&dials)
+                .with_context(|| format!("{proxy:?} with no rule"))?;
+        }
+        // The doctor reads these, since a rule set may cut the node off from its API server.
+        let objects = Backend::ALL
+            .map(|it| stages[0].service(it).objects())
+            .concat();
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        labs[0].replace_file(&format!("{}/all.json", Lab::MANIFESTS), &list.to_string())?;
+        let scripts = stages
+            .iter()
+            .map(|stage| Script::new(stage, configuration.tool));
+        body(&Twins {
+            configuration,
+            stages: &stages,
+            scripts: scripts.collect::<Result<_>>()?,
+            dials,
+        })
+    }
+
+    pub fn judge(&self, rules: &[Rule]) -> Result<Verdict> {
+        self.in_each_lab(|index| self.scripts[index].apply(rules))?;
+        // Agreement before this would prove nothing: having read the rules, an agent may still
+        // block too much or stop probing.
+        thread::sleep(ENFORCEMENT_DELAY * slowdown());
+        let mut verdict = self.dial()?;
+        for _ in 1..ROUNDS {
+            if verdict.breaches.is_empty() {
+                break;
+            }
+            verdict = self.dial()?;
+        }
+        Ok(verdict)
+    }
+
+    fn dial(&self) -> Result<Verdict> {
+        let mut fates = self.in_each_lab(|index| self.stages[index].dial(&self.dials))?;
+        let reference = fates.remove(0);
+        let mut breaches = Vec::new();
+        for (proxy, fates) in SHUNTS.into_iter().zip(fates) {
+            for ((&dial, reference), fate) in self.dials.iter().zip(&reference).zip(fates) {
+                if let Some(kind) = compare(reference, &fate) {
+                    breaches.push(Breach {
+                        kind,
+                        proxy,
+                        dial,
+                        fates: [reference.clone(), fate],
+                    });
+                }
+            }
+        }
+        let is_cut = |breach: &Breach| breach.kind == Kind::Cut;
+        let is_excused = breaches.iter().any(is_cut) && self.doctor_stops()?;
+        breaches.retain(|breach| !(is_excused && is_cut(breach)));
+        Ok(Verdict {
+            reference,
+            breaches,
+            is_excused,
+        })
+    }
+
+    fn in_each_lab<T: Send>(&self, work: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+        thread::scope(|scope| {
+            let work = &work;
+            let threads: Vec<_> = (0..self.stages.len())
+                .map(|index| scope.spawn(move || work(index)))
+                .collect();
+            threads.into_iter().map(|it| it.join().unwrap()).collect()
+        })
+    }
+
+    /// Asked where the gate would ask: on the node that kube-proxy still serves.
+    fn doctor_stops(&self) -> Result<bool> {
+        let node = self.stages[0].node;
+        let mut doctor = commands::command("doctor -o json --")?;
+        doctor.args(Proxy::Shunt.command(node)?.get_args());
+        doctor.args([
+            &mode_flag(self.configuration),
+            "--manifests",
+            Lab::MANIFESTS,
+        ]);
+        let output = node.host.output(&mut doctor, "")?;
+        let findings: Vec<Value> =
+            serde_json::from_slice(&output.stdout).with_context(|| format!("{output:?}"))?;
+        Ok(findings.iter().any(|it| it["stops"] == true))
+    }
+
+    /// The rules, and a sample of each kind of breach under each proxy.
+    pub fn describe(&self, rules: &[Rule], verdict: &Verdict) -> String {
+        let mut kinds = BTreeMap::<_, Vec<_>>::new();
+        for breach in &verdict.breaches {
+            kinds
+                .entry((breach.kind, format!("{:?}", breach.proxy)))
+                .or_default()
+                .push(breach);
+        }
+        let mut lines = vec![self.scripts[0].describe(rules, verdict.breaches[0].dial.family)];
+        for ((kind, proxy), breaches) in kinds {
+            lines.push(format!(
+                "  {proxy} has {kind:?} {} dials, such as\n",
+                breaches.len()
+            ));
+            for Breach {
+                dial,
+                fates: [reference, fate],
+                ..
+            } in breaches.iter().step_by(breaches.len().div_ceil(3))
+            {
+                lines.push(format!(
+                    "    {dial}: {fate}, but under kube-proxy {reference}\n"
+                ));
+            }
+        }
+        lines.concat()
+    }
+}
+
+fn mode_flag(configuration: Configuration) -> String {
+    format!("--proxy-mode={:?}", configuration.mode).to_lowercase()
+}
+
+fn proxy_command(stage: &Stage, proxy: Proxy, configuration: Configuration) -> Result<Command> {
+    const FOLDER: &str = "/run/lab/legacy";
+    let mut command = stage.lab.proxy_command(stage.node, proxy)?;
+    if proxy.is_shunt() {
+        command.arg(mode_flag(configuration));
+    } else if configuration.tool == Tool::IptablesLegacy {
+        // As kube-proxy's image does, where it finds legacy rules.
+        let folder = stage.node.host.file(FOLDER);
+        fs::create_dir(&folder)?;
+        for family in Family::ALL {
+            let name = Tool::IptablesLegacy.program(family).replace("-legacy", "");
+            for suffix in ["", "-save", "-restore"] {
+                symlink(
+                    "/usr/sbin/xtables-legacy-multi",
+                    folder.join(format!("{name}{suffix}")),
+                )?;
+            }
+        }
+        let mut path = OsString::from(format!("{FOLDER}:"));
+        path.push(paths::search_path());
+        command.env("PATH", path);
+    }
+    Ok(command)
+}
