@@ -42,7 +42,10 @@ pub struct Options {
     /// How many Services the differential test compares with kube-proxy
     #[arg(long, value_name = "COUNT")]
     services: Option<u32>,
-    /// The seed of the differential test's clusters, and of the fuzzer's packets
+    /// How many firewall rule sets are compared under kube-proxy and shunt
+    #[arg(long, value_name = "COUNT")]
+    rule_sets: Option<u64>,
+    /// The seed of the differential tests' clusters and rule sets, and of the fuzzer's packets
     #[arg(long)]
     seed: Option<u64>,
     /// Options for the test harness, such as --nocapture
@@ -87,6 +90,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let settings = [
         ("DIFFERENTIAL_SERVICES", options.services.map(u64::from)),
         ("DIFFERENTIAL_SEED", options.seed),
+        ("FIREWALL_RULE_SETS", options.rule_sets),
+        ("FIREWALL_SEED", options.seed),
         ("FUZZ_PACKETS", options.packets),
         ("FUZZ_SEED", options.seed),
     ];
