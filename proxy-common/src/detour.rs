@@ -8,7 +8,8 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 /// A value in bits that no known CNI tests one by one.
 pub const MARK: u32 = 0x0053;
-pub const MASK: u32 = crate::probe::MASK;
+/// Calico's upper sixteen bits and the AWS CNI's 0x80 may change on the way.
+pub const MASK: u32 = 0xff7f;
 
 /// The source that a backend on this node sees. The frontend's address would be the node's, which
 /// policies trust.

@@ -30,8 +30,10 @@ pub enum Checkpoint {
 pub const CHECKPOINT_SHIFT: u32 = 24;
 /// A probe's mark under [`Probing::Route`].
 pub const MARK: u32 = 0x0054;
-/// Calico's upper sixteen bits and the AWS CNI's 0x80 may change on the way.
-pub const MASK: u32 = 0xff7f;
+/// Calico's upper sixteen bits, the AWS CNI's 0x80 and kube-proxy's bit may change on the way.
+pub const MASK: u32 = 0xff7f & !MASQUERADE_BIT;
+/// kube-proxy's, whose rules such a probe meets during a migration.
+pub const MASQUERADE_BIT: u32 = 0x4000;
 /// How many probes can be under way at once. It is a power of two.
 pub const RECORDS: usize = 1 << 13;
 

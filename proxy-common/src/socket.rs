@@ -46,9 +46,9 @@ pub enum PeerKind {
     Backend,
     /// The same, but the frontend has another backend by now. Late replies may still come.
     FormerBackend,
-    /// An address that the socket has dialled itself, after reaching it through a frontend.
+    /// A backend that the socket has dialled itself, so that no frontend may lead to it here.
     Direct,
-    /// A backend that was dialled itself, from a port that another socket reaches it from through a
+    /// A backend that was dialled itself, from a port that already reaches it through a
     /// frontend. The socket is addressed to that frontend instead, and egress undoes that.
     Alias,
 }

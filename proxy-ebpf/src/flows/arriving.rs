@@ -5,7 +5,7 @@ use proxy_common::{Delivery, Direction, Hooks, Protocol, Role, ServiceId, Side};
 use super::{
     Opening, Origin, Outcome, Passing, bridging, bystander,
     elsewhere::has_become_frontend,
-    known::{continues, is_known_on_wire, may_open},
+    known::{is_known_on_wire, may_open},
     lease,
     open::open,
     passage, service,
@@ -173,28 +173,6 @@ pub fn claimant<A: Family>(
     } else {
         Claimant::Frontend
     }
-}
-
-/// Whether a packet off the wire is a reply that ingress must change.
-#[inline(never)]
-pub fn is_reply_to_restore<A: Family>(
-    frame: impl Frame,
-    scratch: &mut Scratch<A>,
-    ip_offset: u16,
-) -> bool {
-    scratch.origin = Origin::Ingress;
-    let is_one = parse(frame, scratch, ip_offset, Side::Wire).is_some()
-        && scratch.packet.kind != Kind::IcmpRedirect
-        && scratch.packet.has_tuple()
-        && table::find(scratch, Side::Wire)
-        && scratch.sighting.direction == Direction::Reply
-        && scratch.flow.delivery != Delivery::Reentered
-        && scratch.flow.stack_tuple() != scratch.flow.backend_tuple()
-        && continues(frame, scratch, Side::Wire);
-    if is_one {
-        track_fragment(scratch, Side::Wire);
-    }
-    is_one
 }
 
 /// Whether a packet off the wire is for a frontend on one of the node's own addresses.

@@ -70,6 +70,7 @@ fn describe<A: Family>(selection: &mut Selection<A>) {
     facts.is_frontend_local =
         A::addresses().contains(&dialled.address) || dialled.address.is_localhost();
     facts.is_backend_local = A::addresses().contains(&backend.address);
+    facts.client_port = selection.client.port.to_be_bytes();
     facts.frontend_port = dialled.port.to_be_bytes();
     facts.backend_port = backend.port.to_be_bytes();
     write_address(&mut facts.frontend, &dialled.address);

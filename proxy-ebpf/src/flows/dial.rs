@@ -38,6 +38,10 @@ pub fn dial<A: Family, const WIDE: bool>(call: Call<WIDE>, verb: Verb) -> Result
     let (Some(protocol), Some(socket)) = (call.protocol(), call.socket()) else {
         return Ok(());
     };
+    if verb == Verb::Send && call.is_connected() {
+        send_to_own_peer::<A, WIDE>(call);
+        return Ok(());
+    }
     // A socket that has nothing to do with Services gets no storage.
     if socket.peers::<A>().is_none()
         && !may_be_frontend::<A, WIDE>(call, protocol)
@@ -49,7 +53,7 @@ pub fn dial<A: Family, const WIDE: bool>(call: Call<WIDE>, verb: Verb) -> Result
         return Ok(());
     };
     (selection.origin, selection.now) = (Origin::Node, now());
-    call.read(&mut selection.dialled);
+    selection.dialled = call.peer();
     call.read_source(&mut selection.client);
     if verb == Verb::Connect {
         disconnect(peers, protocol);
@@ -68,24 +72,24 @@ pub fn dial<A: Family, const WIDE: bool>(call: Call<WIDE>, verb: Verb) -> Result
 #[inline(always)]
 pub fn disguise<A: Family, const WIDE: bool>(call: Call<WIDE>) -> Option<()> {
     let peers = call.socket().and_then(Sock::peers::<A>)?;
-    let mut actual = Endpoint {
-        address: A::UNSPECIFIED,
-        port: 0,
-    };
-    call.read(&mut actual);
+    let actual = call.peer::<A>();
     let peer = peers::by_actual(peers, &actual)?;
     peer.last_used = now();
     call.write(&peer.dialled);
     Some(())
 }
 
+/// A connected socket hears only from its peer, so it must go on sending to the same.
+#[inline(never)]
+fn send_to_own_peer<A: Family, const WIDE: bool>(call: Call<WIDE>) -> Option<()> {
+    let peers = call.socket().and_then(Sock::peers::<A>)?;
+    let peer = peers::find(peers, |peer| peer.is_connected)?;
+    (peer.dialled == call.peer()).then(|| call.write(&peer.actual))
+}
+
 #[inline(never)]
 fn may_be_frontend<A: Family, const WIDE: bool>(call: Call<WIDE>, protocol: Protocol) -> bool {
-    let mut dialled = Endpoint {
-        address: A::UNSPECIFIED,
-        port: 0,
-    };
-    call.read(&mut dialled);
+    let dialled = call.peer::<A>();
     let is_served =
         |address| A::frontends().contains(&FrontendKey::new(address, dialled.port, protocol));
     is_served(dialled.address) || is_served(A::UNSPECIFIED)
@@ -122,7 +126,7 @@ fn dial_frontend<A: Family, const WIDE: bool>(
     if let Some(peer) = peers::by_dialled(peers, &selection.dialled) {
         if may_stay(peer, selection) {
             peer.last_used = selection.now;
-            peer.is_connected |= verb == Verb::Connect;
+            peer.is_connected = verb == Verb::Connect;
             call.write(&peer.actual);
             return Ok(());
         }
@@ -159,14 +163,13 @@ fn choose<A: Family>(selection: &mut Selection<A>) -> Result<(), Refusal> {
     select::choose(selection, 0)
 }
 
-/// A UDP socket keeps its backend as a flow would. A connected one has no choice: egress steers it.
+/// A UDP socket keeps its backend as a flow would.
 #[inline(never)]
 fn may_stay<A: Family>(peer: &Peer<A>, selection: &Selection<A>) -> bool {
     let limit = maps::settings::<A>().map_or(0, |settings| settings.idle_limits.udp_stream);
-    peer.is_connected
-        || (selection.now.saturating_sub(peer.last_used) <= limit
-            && peer.service == selection.frontend.service
-            && service::still_serves(peer.service, &peer.actual))
+    selection.now.saturating_sub(peer.last_used) <= limit
+        && peer.service == selection.frontend.service
+        && service::still_serves(peer.service, &peer.actual)
 }
 
 /// Also gives an unbound socket the source that it would have had toward the frontend.
@@ -209,7 +212,8 @@ fn has_caught_flow<A: Family>(selection: &Selection<A>) -> bool {
     };
     selection.frontend_key.protocol == Protocol::Udp
         && selection.client.port != 0
-        && A::flows().contains(&FlowKey::new(Side::Stack, Protocol::Udp, tuple))
+        && (A::flows().entry(&FlowKey::new(Side::Stack, Protocol::Udp, tuple)))
+            .is_some_and(|flow| flow.service != ServiceId::NONE)
 }
 
 /// An external address may be on-link with nobody to answer for it, so no packet would reach egress.
@@ -285,15 +289,18 @@ fn dial_directly<A: Family, const WIDE: bool>(
 ) {
     selection.backend = selection.dialled;
     selection.frontend.service = ServiceId::NONE;
-    // Its replies must no longer seem to come from a frontend.
-    if peers::by_actual(peers, &selection.backend).is_some_and(|peer| !peer.is_connected) {
-        remember(peers, selection, PeerKind::Direct, verb);
+    let mut kind = PeerKind::Direct;
+    if verb == Verb::Connect && may_share_port(call) && !claim_shared_port(selection) {
+        kind = PeerKind::Alias;
+    } else if let Some(peer) = peers::by_actual(peers, &selection.dialled) {
+        // Its replies would seem to come from that frontend, whose own address is free meanwhile.
+        if verb == Verb::Send && peer.kind != PeerKind::Direct && !is_idle(peer, selection.now) {
+            (kind, selection.backend) = (PeerKind::Alias, peer.dialled);
+        }
+    } else {
+        return;
     }
-    if verb == Verb::Connect
-        && may_share_port(call)
-        && !claim_shared_port(selection)
-        && remember(peers, selection, PeerKind::Alias, verb)
-    {
+    if remember(peers, selection, kind, verb) {
         call.write(&selection.backend);
     }
 }

@@ -22,7 +22,7 @@ pub mod table;
 pub mod tally;
 mod way;
 
-pub use arriving::{Claimant, arriving, claimant, is_reply_to_restore, is_request_to_the_node};
+pub use arriving::{Claimant, arriving, claimant, is_request_to_the_node};
 pub use bridging::Crossing;
 pub use bystander::Seen;
 pub use claim::Claim;

@@ -38,6 +38,8 @@ pub enum Opening {
     CountedSocket,
     /// To a new backend, since its socket is addressed to one that serves no more.
     Steered,
+    /// To the frontend that its socket has dialled, which turns out to reach that backend directly too.
+    Undone,
     /// To the address that its socket has an [alias](proxy_common::socket::PeerKind::Alias) for.
     Alias,
 }
@@ -113,6 +115,9 @@ verified_once! {
             (selection.treatment.masquerade, selection.choice.is_local) = (false, true);
             selection.choice.result = Ok(());
             return true;
+        }
+        if scratch.opening == Opening::Undone {
+            flow.frontend = selection.dialled;
         }
         (selection.client, selection.now) = (flow.client, scratch.sighting.now);
         selection.choice.result = select::choose(selection, arrival);

@@ -7,7 +7,7 @@ use proxy_common::{
     socket::{Peer, PeerKind, Peers},
 };
 
-use super::{Opening, Outcome, service};
+use super::{Opening, Outcome, bystander, service};
 use crate::{
     kernel::{Frame, repeat, socket::peer_at},
     packet::Family,
@@ -101,6 +101,12 @@ pub(super) fn recognize<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) 
             || !service::still_serves(peer.service, &peer.actual)
         {
             scratch.opening = Opening::Steered;
+            return Outcome::Opened;
+        }
+        scratch.target = scratch.packet.tuple;
+        if !peer.is_connected && bystander::uses_target(scratch) {
+            (peer.kind, peer.dialled) = (PeerKind::Direct, peer.actual);
+            scratch.opening = Opening::Undone;
             return Outcome::Opened;
         }
     }

@@ -143,7 +143,7 @@ fn left_for_egress<A: Family>(scratch: &Scratch<A>) -> Passing {
 
 /// For a packet whose flow is in the scratch.
 #[inline(always)]
-pub(super) fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
+fn pass_on<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     if accelerated() && scratch.flow.is_short_cut() && !skb.is_diverted() {
         let verdict = short_cut::try_it(skb, scratch);
         if verdict != Verdict::CONTINUE {

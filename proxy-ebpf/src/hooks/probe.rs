@@ -2,7 +2,7 @@
 
 use proxy_common::{
     Probing, Refusal, ServiceId, Side,
-    probe::{CHECKPOINT_SHIFT, Checkpoint, MARK, MASK, Progress, Record},
+    probe::{CHECKPOINT_SHIFT, Checkpoint, MARK, MASK, MASQUERADE_BIT, Progress, Record},
 };
 
 use super::deliver;
@@ -62,7 +62,8 @@ fn record_of<'a>(ticket: u32) -> Option<&'a mut Record> {
 #[inline(always)]
 fn true_mark<A: Family>(record: &Record, mark: u32) -> u32 {
     if is_recorded_by_route::<A>() && mark & MASK == MARK {
-        mark & !MASK | record.first_mark & MASK
+        const NOT_CARRIED: u32 = MASK | MASQUERADE_BIT;
+        mark & !NOT_CARRIED | record.first_mark & NOT_CARRIED
     } else {
         mark
     }

@@ -8,7 +8,7 @@
 //! addresses would reach no other hook, so the early program restores such a reply itself, and sends
 //! such a request on a [detour](proxy_common::detour).
 
-use proxy_common::{Hooks, Probing, Side, probe::Checkpoint};
+use proxy_common::{Direction, Hooks, Probing, Side, probe::Checkpoint};
 
 use super::{
     by_family,
@@ -74,20 +74,26 @@ pub fn run_early(skb: Skb, ip_offset: u16) -> Verdict {
     if let Some(verdict) = ingress::obey(skb, note) {
         return verdict;
     }
-    if note.is_return() {
-        return past_others(
-            by_family!(skb.ether_type(), translate(skb, note, ip_offset), else Verdict::CONTINUE),
-        );
-    }
-    by_family!(skb.ether_type(), show_to_others(skb, ip_offset), else Verdict::CONTINUE)
+    by_family!(skb.ether_type(), defer_or_translate(skb, note, ip_offset), else Verdict::CONTINUE)
 }
 
 #[inline(always)]
-fn past_others(verdict: Verdict) -> Verdict {
-    if verdict == Verdict::CONTINUE {
-        Verdict::ACCEPT
-    } else {
-        verdict
+fn defer_or_translate<A: Family>(
+    scratch: &mut Scratch<A>,
+    skb: Skb,
+    note: Note,
+    ip_offset: u16,
+) -> Verdict {
+    if !note.is_return() {
+        let verdict = show_to_others(scratch, skb, ip_offset);
+        if verdict != Verdict::ACCEPT {
+            return verdict;
+        }
+    }
+    maps::forget(scratch);
+    match translate(scratch, skb, note, ip_offset) {
+        Verdict::CONTINUE => Verdict::ACCEPT,
+        verdict => verdict,
     }
 }
 
@@ -130,22 +136,24 @@ fn note_passage<A: Family>(scratch: &mut Scratch<A>, skb: Skb) -> Verdict {
     }
 }
 
+/// [`Verdict::ACCEPT`] says that the packet must be translated at once, and pass them by.
 #[inline(always)]
 fn show_to_others<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> Verdict {
     let chain = scratch.chains.of(skb.arrival_device());
     chain.has_ended |= core::mem::take(&mut chain.is_awaited);
     maps::forget(scratch);
-    let mut note = Note::DEFERRED;
+    let (claimant, mut note) = (flows::claimant(skb, scratch, ip_offset), Note::DEFERRED);
     if can_probe::<A>(skb) {
-        let verdict = probe_if_due(skb, scratch, ip_offset);
+        let verdict = probe_if_due(skb, scratch, claimant);
         if verdict != Verdict::CONTINUE {
             return verdict;
         }
-    } else if !scratch.chains.of(skb.arrival_device()).is_open()
-        && flows::is_reply_to_restore(skb, scratch, ip_offset)
+    } else if claimant == Claimant::Flow
+        && scratch.sighting.direction == Direction::Reply
+        && !scratch.chains.of(skb.arrival_device()).is_open()
     {
         // The others saw the request leave with the tuple that this reply had, not with its new one.
-        return past_others(ingress::pass_on(skb, scratch));
+        return Verdict::ACCEPT;
     } else if flows::is_request_to_the_node(skb, scratch, ip_offset) && skb.begin_detour() {
         note = Note::DETOURED;
     }
@@ -162,8 +170,7 @@ fn can_probe<A: Family>(skb: Skb) -> bool {
 }
 
 #[inline(never)]
-fn probe_if_due<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Verdict {
-    let claimant = flows::claimant(skb, scratch, ip_offset);
+fn probe_if_due<A: Family>(skb: Skb, scratch: &mut Scratch<A>, claimant: Claimant) -> Verdict {
     let chain = scratch.chains.of(skb.device());
     let is_due = match claimant {
         Claimant::Nobody => false,

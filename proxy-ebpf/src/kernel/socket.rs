@@ -159,15 +159,16 @@ impl<const WIDE: bool> Call<WIDE> {
     }
 
     #[inline(always)]
-    pub fn read<A: Family>(self, peer: &mut Endpoint<A>) {
-        peer.address = A::from_memory(if A::IS_IPV6 {
+    pub fn peer<A: Family>(self) -> Endpoint<A> {
+        let address = A::from_memory(if A::IS_IPV6 {
             self.four_words()
         } else if WIDE {
             [load::<{ IP6 + 12 }>(self.0), 0, 0, 0]
         } else {
             [load::<IP4>(self.0), 0, 0, 0]
         });
-        peer.port = u16::from_be((load::<PORT>(self.0) & 0xffff) as u16);
+        let port = u16::from_be((load::<PORT>(self.0) & 0xffff) as u16);
+        Endpoint { address, port }
     }
 
     #[inline(always)]
@@ -220,6 +221,13 @@ impl<const WIDE: bool> Call<WIDE> {
     pub fn source_port(self) -> u16 {
         let port = |Sock(socket)| load::<{ offset_of!(bpf_sock, src_port) }>(socket);
         (self.socket().map_or(0, port) & 0xffff) as u16
+    }
+
+    #[inline(always)]
+    pub fn is_connected(self) -> bool {
+        const ESTABLISHED: u32 = 1;
+        let state = |Sock(socket)| load::<{ offset_of!(bpf_sock, state) }>(socket);
+        self.socket().map(state) == Some(ESTABLISHED)
     }
 
     /// Whether a flag of the level `SOL_SOCKET` is set.

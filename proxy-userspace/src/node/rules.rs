@@ -150,12 +150,12 @@ impl Rule {
     fn message(self) -> RuleMessage {
         let mut message = RuleMessage::default();
         message.header.action = RuleAction::ToTable;
-        let by_mark = |table, mark| {
+        let by_mark = |table, mark, mask| {
             vec![
                 RuleAttribute::Priority(0),
                 RuleAttribute::Table(table),
                 RuleAttribute::FwMark(mark),
-                RuleAttribute::FwMask(probe::MASK),
+                RuleAttribute::FwMask(mask),
             ]
         };
         let only = |port| RulePortRange {
@@ -163,8 +163,8 @@ impl Rule {
             end: port,
         };
         let (family, attributes) = match self {
-            Self::Detour(family) => (family, by_mark(DETOUR_TABLE, detour::MARK)),
-            Self::Probe(family) => (family, by_mark(PROBE_TABLE, probe::MARK)),
+            Self::Detour(family) => (family, by_mark(DETOUR_TABLE, detour::MARK, detour::MASK)),
+            Self::Probe(family) => (family, by_mark(PROBE_TABLE, probe::MARK, probe::MASK)),
             Self::Socket(port, peer) => {
                 message.header.dst_len = ipnet::IpNet::from(peer.ip()).prefix_len();
                 let attributes = vec![
