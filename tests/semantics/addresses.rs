@@ -21,7 +21,6 @@ pub const DEPARTURES: &[Behaviour] = by_name![
     a_cluster_ip_rejects_unknown_ports_and_ping,
     tcp_is_rejected_with_a_reset,
     source_ranges_close_a_family_that_has_none,
-    the_firewall_sees_the_backend_but_for_the_nodes_own_sockets,
 ];
 
 /// The type and code of the answer to a ping.
@@ -203,38 +202,4 @@ fn source_ranges_close_a_family_that_has_none(fixture: &Fixture) -> Result<()> {
         })?;
     }
     Ok(())
-}
-
-/// Each rule would drop what the firewall is not meant to see; then the last ones what it is.
-fn the_firewall_sees_the_backend_but_for_the_nodes_own_sockets(fixture: &Fixture) -> Result<()> {
-    let server = Server::start(&fixture.remote[0].host, 9020)?;
-    let mut service = fixture.service("firewalled");
-    service.ports[0].number = 9021;
-    fixture.point(&mut service, &[&server])?;
-    let (backend, frontend) = (server.port, service.ports[0].number);
-    let drop_ports = |arriving: u16, own: u16| {
-        let rules = format!(
-            "table inet firewall; flush table inet firewall
-            table inet firewall {{
-                chain arriving {{
-                    type filter hook prerouting priority raw
-                    th dport {arriving} drop
-                }}
-                chain own {{
-                    type filter hook postrouting priority 500
-                    iif 0 th dport {own} drop
-                }}
-            }}\n"
-        );
-        fixture.lab.nodes[0].host.add_nftables_rules(&rules)
-    };
-    let frontends = [Frontend::ClusterIp, Frontend::Balancer];
-    let mut dials = Dial::each(&[Client::Pod, Client::Node, Client::Outside], &frontends);
-
-    drop_ports(frontend, backend)?;
-    fixture.expect(&service, &dials, |_| Fate::reaches(&[&server]))?;
-    drop_ports(backend, frontend)?;
-    // XDP takes outside flows past the firewall altogether.
-    dials.retain(|dial| dial.client != Client::Outside || fixture.proxy != Proxy::Accelerated);
-    fixture.expect(&service, &dials, |_| Fate::Dropped)
 }

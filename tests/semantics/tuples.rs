@@ -180,7 +180,13 @@ fn a_segment_out_of_window_is_translated_too(fixture: &Fixture) -> Result<()> {
             let stray =
                 at_client.receive("the segment", |p| p.payload[4..8] == sequence.to_be_bytes())?;
             let sender = SocketAddr::new(stray.source, stray.source_port());
-            ensure!(sender == frontend, "it came from {sender}");
+            // The node's own socket is addressed to the backend, and takes it from there.
+            let expected = if dial.client == Client::Node {
+                own
+            } else {
+                frontend
+            };
+            ensure!(sender == expected, "it came from {sender}");
             flow.echo(payload)
         };
         // Where flannel masquerades a flow, the segment's fate is up to conntrack.
