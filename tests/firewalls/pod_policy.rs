@@ -87,6 +87,10 @@ fn check(attachment: Attachment, proxy: Proxy) -> Result<()> {
                 "the reply to {dial:?} passed the policy by"
             );
         }
+        // With `--accelerate`, policy is promised only a flow's first packet.
+        if proxy == Proxy::Accelerated {
+            return Ok(());
+        }
         local.deny_requests_from(pod.address)?;
         expect_cut(&direct).context("after the pod is denied")?;
         local.deny_replies_to(node.host.address)?;
