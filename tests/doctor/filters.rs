@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use shunt_lab::cases::{check_each, pod_server};
 use shunt_lab::commands::{self, expect_in};
-use shunt_lab::{Exposure, Family, Lab, Network, Proxy, Source};
+use shunt_lab::{Exposure, Family, Lab, Network, Source};
 
 use crate::rules::Rules::Iptables;
-use crate::support::{Findings, spawn_agent};
+use crate::support::{Findings, agents_flags, spawn_agent};
 
 #[test]
 fn a_filter_leaves_the_rules_that_meet_its_frontends() -> Result<()> {
@@ -18,9 +18,9 @@ fn a_filter_leaves_the_rules_that_meet_its_frontends() -> Result<()> {
         lab.apply(&services)?;
         Iptables(
             "iptables-nft",
-            "-t raw -A PREROUTING -p tcp --dport 30000 -j DROP
-            -t raw -A PREROUTING -i eth0 -d 10.96.0.11 -j DROP
-            -t raw -A PREROUTING -p udp --dport 31999 -j DROP",
+            "-A FORWARD -p tcp -m conntrack --ctorigdstport 30000 -m limit -j DROP
+            -A FORWARD -m conntrack --ctorigdst 10.96.0.11 -m limit -j DROP
+            -A FORWARD -p udp -m conntrack --ctorigdstport 31999 -m limit -j DROP",
         )
         .add(&node.host)?;
         let node_port = web.frontend(Exposure::NodePort, Family::V4, node);
@@ -57,9 +57,7 @@ fn a_filter_leaves_the_rules_that_meet_its_frontends() -> Result<()> {
             &commands::failure(&node.host, "doctor default/web")?,
             "name a source",
         )?;
-        let agent = lab.proxy_command(node, Proxy::Shunt)?;
-        let flags: Vec<_> = agent.get_args().map(|it| it.to_string_lossy()).collect();
-        check(&format!("-- {}", flags.join(" ")))?;
+        check(&agents_flags(lab, node)?)?;
         drop(spawn_agent(lab, node, "")?.ready()?);
         check("")
     })

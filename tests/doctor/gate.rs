@@ -7,7 +7,7 @@ use shunt_lab::{
     Agent, Exposure, Family, Lab, Network, Protocol, Server, Source, ask, eventually, traces,
 };
 
-use crate::rules::{ACCEPT_ON_DNAT, NODE_PORT_BLOCK, NODE_PORT_BLOCK_ID};
+use crate::rules::{ACCEPT_ON_DNAT, ACCEPT_ON_DNAT_ID, NODE_PORT_BLOCK, Rules};
 use crate::support::{Findings, spawn_agent, succeed};
 
 const FOLDER: &str = "/run/lab/gate";
@@ -48,34 +48,38 @@ fn a_node_waits_until_it_is_acknowledged_and_later_findings_raise_events() -> Re
         let service = lab.service("web").backed_by(&[&server]);
         lab.apply([&service])?;
         fs::create_dir(node.host.file(FOLDER))?;
-        NODE_PORT_BLOCK.add(&node.host)?;
+        ACCEPT_ON_DNAT.add(&node.host)?;
         let before = traces(&node.host)?;
 
         let mut held = spawn_agent(lab, node, &format!("--gate={FOLDER}"))?;
         held.process.wait_for_log(HELD)?;
-        expect_events(lab, "AttachHeld", &[NODE_PORT_BLOCK_ID])?;
+        expect_events(lab, "AttachHeld", &[ACCEPT_ON_DNAT_ID])?;
         ensure!(traces(&node.host)? == before, "it has touched the node");
         // With the held agent's flags and credentials.
-        Findings::on(&node.host, "")?.expect_only(NODE_PORT_BLOCK_ID, &[])?;
+        Findings::on(&node.host, "")?.expect_only(ACCEPT_ON_DNAT_ID, &[])?;
         drop(held);
 
         let flags = format!(
-            "--gate={FOLDER} --acknowledge={NODE_PORT_BLOCK_ID} --iptables-sync-period=100ms"
+            "--gate={FOLDER} --acknowledge={ACCEPT_ON_DNAT_ID},firewall-bypassed.8ac32739 --iptables-sync-period=100ms"
         );
         let agent = spawn_agent(lab, node, &flags)?.ready()?;
         ask(
             &lab.outside,
             Protocol::Tcp,
-            service.frontend(Exposure::NodePort, Family::V4, node),
+            service.frontend(Exposure::NodePort, Family::V6, node),
         )?;
         Findings::on(&node.host, "")?
-            .expect_only(NODE_PORT_BLOCK_ID, &[r#""acknowledged":true"#])?;
+            .expect_only(ACCEPT_ON_DNAT_ID, &[r#""acknowledged":true"#])?;
 
-        ACCEPT_ON_DNAT.add(&node.host)?;
+        let later = Rules::Iptables(
+            "iptables-nft",
+            "-t raw -A PREROUTING -d 10.244.0.0/16 -p udp -j DROP",
+        );
+        later.add(&node.host)?;
         expect_gauge(&agent, 1)?;
         node.host.run("ip link add cilium_host type bridge")?;
         expect_gauge(&agent, 2)?;
-        ACCEPT_ON_DNAT.remove(&node.host)?;
+        later.remove(&node.host)?;
         expect_gauge(&agent, 1)?;
         expect_events(
             lab,
@@ -89,6 +93,8 @@ fn a_node_waits_until_it_is_acknowledged_and_later_findings_raise_events() -> Re
 fn only_a_first_attach_is_held_back() -> Result<()> {
     let mut lab = Lab::new(Network::Kind, Source::Manifests)?;
     let gate = format!("--gate={FOLDER}");
+    let backend = Server::start(&lab.nodes[1].add_pod("web")?, 8080)?;
+    lab.apply([&lab.service("web").backed_by(&[&backend])])?;
     let record = lab.router.file(FOLDER).join("admitted");
     fs::create_dir(lab.router.file(FOLDER))?;
     let serves = |lab: &Lab, flags: &str| spawn_agent(lab, &lab.nodes[0], flags)?.ready().map(drop);
@@ -98,27 +104,36 @@ fn only_a_first_attach_is_held_back() -> Result<()> {
     };
 
     let host = lab.nodes[0].host.clone();
-    NODE_PORT_BLOCK.add(&host)?;
+    ACCEPT_ON_DNAT.add(&host)?;
     let agent = held(&lab, &gate)?;
     ensure!(!record.exists());
-    NODE_PORT_BLOCK.remove(&host)?;
+    ACCEPT_ON_DNAT.remove(&host)?;
     drop(agent.ready().context("once the rule has gone")?);
 
-    NODE_PORT_BLOCK.add(&host)?;
+    ACCEPT_ON_DNAT.add(&host)?;
     fs::remove_file(&record)?;
     serves(&lab, &gate).context("after an upgrade from an agent without the gate")?;
     lab.reset_node(0)?;
     let host = lab.nodes[0].host.clone();
-    NODE_PORT_BLOCK.add(&host)?;
+    ACCEPT_ON_DNAT.add(&host)?;
     serves(&lab, &gate).context("after a reboot")?;
 
     succeed(&host, &format!("$SHUNT --cleanup {gate}"))?;
     held(&lab, &gate).context("after shunt has left")?;
 
     // With nowhere to keep a record, a reboot cannot be told from a first attach.
-    let forgetful = "--gate=/run/lab/none";
-    host.run("nft add table ip kube-proxy")?;
-    held(&lab, forgetful).context("beside kube-proxy")?;
-    host.run("nft delete table ip kube-proxy")?;
-    serves(&lab, forgetful).context("with no other proxy")
+    let (forgetful, clean_up) = ("--gate=/run/lab/none", "$SHUNT --cleanup");
+    for flags in [forgetful, ""] {
+        host.run("nft add table ip kube-proxy")?;
+        held(&lab, flags).context("beside kube-proxy")?;
+        serves(&lab, &format!("{flags} --no-gate")).context("with the gate off")?;
+        succeed(&host, clean_up)?;
+        host.run("nft delete table ip kube-proxy")?;
+        serves(&lab, flags).context("with no other proxy")?;
+        succeed(&host, clean_up)?;
+    }
+
+    ACCEPT_ON_DNAT.remove(&host)?;
+    NODE_PORT_BLOCK.add(&host)?;
+    serves(&lab, &gate).context("with a rule that blocks under both")
 }

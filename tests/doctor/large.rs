@@ -1,14 +1,15 @@
 //! Firewalls with many rules, and with large sets.
 
 use std::fmt::Write;
+use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
 use shunt_lab::cases::check_each;
-use shunt_lab::{Family, Lab, Network, Protocol, Server, ServiceType, Source};
+use shunt_lab::{
+    Exposure, Family, Lab, Network, Protocol, Server, ServiceType, Source, ask, eventually,
+};
 
-use crate::support::{Findings, text_of};
-
-const BYPASSED: &str = "firewall-bypassed.";
+use crate::support::{Findings, agents_flags, enforced, spawn_agent, succeed};
 
 /// No two are neighbours.
 fn addresses(prefix: &str, count: usize) -> String {
@@ -17,42 +18,128 @@ fn addresses(prefix: &str, count: usize) -> String {
 }
 
 #[test]
-fn large_sets_hide_no_block_and_are_held_once() -> Result<()> {
+fn large_sets_are_read_only_where_they_matter_and_are_held_once() -> Result<()> {
     Lab::run(Network::Routed, Source::Manifests, |lab| {
         let host = &lab.nodes[0].host;
-        let load = |count, rule: &str, more: &str| {
+        let load = |rule: &str, more: &str| {
             host.add_nftables_rules(&format!(
                 "flush ruleset
                 table ip guard {{
                     set many {{ type ipv4_addr; elements = {{ {} }} }}
                     {more}
-                    chain early {{ type filter hook prerouting priority raw; {rule}; }}
+                    chain late {{ type filter hook forward priority 0; {rule}; }}
                 }}",
-                addresses("100.64", count)
+                addresses("100.64", 5000)
             ))
         };
         let cases = [
             ("ip saddr @many drop", None),
-            ("ip saddr @many tcp dport 30000-32767 drop", Some(BYPASSED)),
             (
-                "ip saddr != @many tcp dport 30000-32767 drop",
-                Some(BYPASSED),
+                "ip saddr @many ct status dnat drop",
+                Some("from 100.64.0.0 "),
             ),
-            ("ip daddr @many drop", Some("firewall-unclear.")),
+            (
+                "ip saddr != @many ct status dnat drop",
+                Some("from 198.51.100.7 "),
+            ),
         ];
-        check_each(cases, |(rule, id)| {
-            load(2000, rule, "")?;
-            let findings = Findings::on(host, "")?;
-            id.map_or_else(
-                || findings.expect_none(),
-                |id| findings.expect_only(id, &[]).map(drop),
-            )
+        check_each(cases, |&(rule, client)| {
+            load(rule, "")?;
+            Findings::on(host, "")?.expect_none()?;
+            let rules = enforced(host, "")?;
+            let effect = rules.first().and_then(|it| it["effect"].as_str());
+            ensure!(
+                effect.map(|it| it.contains(client.unwrap_or("?"))) == client.map(|_| true),
+                "{rules:?}"
+            );
+            Ok(())
         })?;
 
         // A copy for each rule would not fit.
-        let pings = format!("chain pings {{ {} }}", "ip saddr @many drop;".repeat(2000));
-        load(1000, "ip protocol icmp jump pings", &pings)?;
+        let checks = "ip saddr @many ct status dnat drop;".repeat(2000);
+        load("jump checks", &format!("chain checks {{ {checks} }}"))?;
         Findings::of(host, "prlimit --data=64000000 $SHUNT doctor -o json")?.expect_none()
+    })
+}
+
+/// In the shape that Felix gives them: each pod has policies in both directions, with sets of peers.
+fn calicos_rules(pods: u32) -> Result<(String, String)> {
+    let (mut sets, mut rules) = (String::new(), "*filter\n".to_owned());
+    for pod in 0..pods {
+        writeln!(sets, "create peers{pod} hash:net")?;
+        for peer in 0..50 {
+            writeln!(
+                sets,
+                "add peers{pod} 10.244.{}.{}",
+                3 + peer,
+                (pod * 7 + peer) % 256
+            )?;
+        }
+        for (direction, side, peer) in [("from", "-i", "dst"), ("to", "-o", "src")] {
+            let chain = format!("cali-{direction}-{pod}");
+            writeln!(
+                rules,
+                ":{chain} - [0:0]
+-I cali-{direction}-wl-dispatch {side} cali{} -g {chain}
+-A {chain} -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
+-A {chain} -m conntrack --ctstate INVALID -j DROP
+-A {chain} -j MARK --set-xmark 0x0/0x30000",
+                100 + pod
+            )?;
+            for policy in 0..5 {
+                let own = format!("cali-p{policy}-{direction}-{pod}");
+                writeln!(
+                    rules,
+                    ":{own} - [0:0]
+-A {chain} -m mark --mark 0x0/0x20000 -j {own}
+-A {chain} -m mark --mark 0x10000/0x10000 -j RETURN"
+                )?;
+                for port in (0..4).map(|it| 1000 + 20 * pod + 4 * policy + it) {
+                    writeln!(
+                        rules,
+                        "-A {own} -p tcp -m set --match-set peers{} {peer} -m multiport --dports {port} -j MARK --set-xmark 0x10000/0x10000
+-A {own} -m mark --mark 0x10000/0x10000 -j RETURN",
+                        (pod + port) % pods
+                    )?;
+                }
+            }
+            writeln!(rules, "-A {chain} -j DROP")?;
+        }
+    }
+    Ok((sets, rules + "COMMIT\n"))
+}
+
+#[test]
+fn a_full_node_of_calicos_is_read_and_a_rule_beside_it_enforced() -> Result<()> {
+    Lab::run(Network::Calico, Source::Manifests, |lab| {
+        let (node, host) = (&lab.nodes[0], &lab.nodes[0].host);
+        let server = Server::start(&node.add_pod("web")?, 8080)?;
+        let service = lab.service("web").backed_by(&[&server]);
+        lab.apply([&service])?;
+        succeed(
+            host,
+            "for pod in $(seq 100 209); do
+                echo link add cali$pod up type veth peer name far$pod
+                echo route add 10.244.1.$pod dev cali$pod
+            done | ip -batch -",
+        )?;
+        let (sets, rules) = calicos_rules(110)?;
+        ensure!(rules.lines().filter(|it| it.starts_with('-')).count() > 12_000);
+        host.run_with_input("ipset restore", &sets)?;
+        host.run_with_input("iptables-restore --noflush", &rules)?;
+        Findings::ahead_of_agent(lab, node, "")?.expect_none()?;
+
+        let agent = spawn_agent(lab, node, "")?.ready()?;
+        ensure!(enforced(host, "")?.is_empty());
+        let frontend = service.frontend(Exposure::NodePort, Family::V4, node);
+        host.run("iptables -I FORWARD -p udp -m conntrack --ctorigdstport 30000 -j DROP")?;
+        eventually("the rule is enforced", || {
+            let outcome = ask(&lab.outside, Protocol::Udp, frontend);
+            ensure!(outcome.is_err() && agent.metrics()?.refusals("enforced_rule")? > 0);
+            Ok(())
+        })?;
+        ask(&lab.outside, Protocol::Tcp, frontend)?;
+        Findings::on(host, "")?.expect_none()
     })
 }
 
@@ -109,24 +196,27 @@ fn rules_for_each_pod_of_a_full_node_are_within_the_budget() -> Result<()> {
         let pods: Vec<_> = pods.iter().map(|pod| pod.v4.to_string()).collect();
         host.run_with_input("iptables-restore --noflush", &rules_for_pods(&pods)?)?;
         Findings::ahead_of_agent(lab, node, "")?.expect_none()?;
+        ensure!(enforced(host, &agents_flags(lab, node)?)?.is_empty());
+        Ok(())
+    })
+}
 
-        // Each lookup counts as 1,000 steps, so the Services use up their budget. The NodePorts have another.
+#[test]
+fn rules_past_the_budget_are_not_blamed_on_rights() -> Result<()> {
+    Lab::run(Network::Routed, Source::Manifests, |lab| {
+        let host = &lab.nodes[0].host;
+        // Each rule ties a bit of the frontend to one of the client, and doubles the diagram.
+        let rule = |bit: u32| {
+            let mask = Ipv4Addr::from_bits(1_u32 << bit);
+            format!("ct original ip daddr & {mask} == {mask} ip saddr & {mask} == {mask} drop\n")
+        };
         host.add_nftables_rules(&format!(
-            "table ip guard {{
-                set many {{ type ipv4_addr; flags interval; elements = {{ {}, 2.0.0.0-250.0.0.0 }} }}
-                chain idle {{ }}
-                chain late {{ type filter hook forward priority 0; {} }}
-                chain early {{ type filter hook prerouting priority raw; udp dport 31999 drop; }}
-            }}",
-            addresses("1.0", 999),
-            "ip daddr @many jump idle;".repeat(100)
+            "table ip guard {{ chain late {{ type filter hook forward priority 0\n{} }}; }}",
+            (0..32).map(rule).collect::<String>()
         ))?;
-        let findings = Findings::ahead_of_agent(lab, node, "")?.0;
-        let ids: Vec<_> = findings.iter().map(|it| text_of(it, "id")).collect();
-        ensure!(
-            matches!(ids[..], ["unreadable.firewall", block] if block.starts_with(BYPASSED)),
-            "{findings:#?}"
-        );
+        let findings = Findings::on(host, "")?;
+        let finding = findings.expect_only("unreadable.firewall", &["too many flows"])?;
+        ensure!(!finding.to_string().contains("root"), "{finding}");
         Ok(())
     })
 }

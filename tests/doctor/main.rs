@@ -1,8 +1,6 @@
-//! `shunt doctor`, the gate before a node's first attach, and the agent's later looks.
+//! `shunt doctor`, the gate before a node's first attach, and how the agent follows the firewall.
 
-#[path = "../networks/support/attempt.rs"]
-#[expect(dead_code, reason = "these tests have no matrix")]
-mod attempt;
+mod blocks;
 mod entrances;
 mod filters;
 mod firewalls;
@@ -11,5 +9,7 @@ mod large;
 mod lease;
 mod node;
 mod ordinary;
+mod remedies;
 mod rules;
+mod stage;
 mod support;

@@ -12,8 +12,8 @@ use shunt_lab::bpf::{assembler::Assembler, syscall};
 use shunt_lab::cases::check_each;
 use shunt_lab::{Exposure, Family, Lab, Network, Server, Source, UPLINK, eventually, traces};
 
-use crate::rules::{NODE_PORT_BLOCK, NODE_PORT_BLOCK_ID};
-use crate::support::{Findings, shell, spawn_agent, succeed};
+use crate::rules::{ACCEPT_ON_DNAT, ACCEPT_ON_DNAT_ID};
+use crate::support::{Findings, shell, spawn_agent, succeed, text_of};
 
 /// Answers as such a kernel does.
 fn without_nfnetlink() -> Result<BpfProgram> {
@@ -96,7 +96,9 @@ fn each_fault_is_named_before_an_install() -> Result<()> {
             &format!("setpriv --bounding-set=-all,+bpf,+perfmon {DOCTOR}"),
         )?;
         for id in ["unreadable.nftables", "unreadable.iptables-legacy"] {
-            let is_it = |it: &serde_json::Value| it["id"] == id && it["stops"] == true;
+            let is_it = |it: &serde_json::Value| {
+                it["id"] == id && it["stops"] == true && text_of(it, "remedy").contains("as root")
+            };
             ensure!(findings.0.iter().any(is_it), "{findings:#?}");
         }
         Ok(())
@@ -119,18 +121,18 @@ fn the_command_prints_text_tells_by_its_status_and_changes_nothing() -> Result<(
         ensure!(run("")? == (Some(0), "No findings.\n".into()));
         ensure!(state()? == before);
 
-        NODE_PORT_BLOCK.add(host)?;
+        ACCEPT_ON_DNAT.add(host)?;
         let (status, text) = run("")?;
         let start = format!(
-            "{NODE_PORT_BLOCK_ID} (stops a first attach)\n  Rule:    iptables-nft, table raw, chain PREROUTING, rule 1 (handle 2), comment \"no NodePorts\"\n  Problem: "
+            "{ACCEPT_ON_DNAT_ID}\n  Rule:    nftables, table inet guard, chain filter_FORWARD, rule 4 (handle 6)\n  Problem: "
         );
         ensure!(
             status == Some(3) && text.starts_with(&start) && text.ends_with("\n\n1 finding.\n"),
             "{text}"
         );
         for (id, expected) in [
-            (NODE_PORT_BLOCK_ID, 0),
-            ("firewall-bypassed", 0),
+            (ACCEPT_ON_DNAT_ID, 0),
+            ("firewall-drops", 0),
             ("firewall-bypassed.12345678,mount", 3),
             ("firewal", 2),
         ] {
@@ -147,9 +149,10 @@ fn the_command_prints_text_tells_by_its_status_and_changes_nothing() -> Result<(
                 .is_some_and(|it| it.starts_with("Example: shunt doctor"))
         );
 
+        ACCEPT_ON_DNAT.remove(host)?;
         succeed(
             host,
-            r#"iptables -t raw -A PREROUTING -p udp --dport 30000 -m comment --comment "$(printf 'a\033[2J\nb')" -j DROP"#,
+            r#"iptables -A FORWARD -p udp -m conntrack --ctorigdstport 30000 -m limit -m comment --comment "$(printf 'a\033[2J\nb')" -j DROP"#,
         )?;
         let text = run("")?.1;
         ensure!(

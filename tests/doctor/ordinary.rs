@@ -1,10 +1,10 @@
-//! The rules that a node has anyway are no finding.
+//! The rules that a node has anyway are no finding, and make shunt block nothing.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use shunt_lab::cases::check_all;
-use shunt_lab::{Host, Lab, Network, Policy, Proxy, Server, ServiceType, Source};
+use shunt_lab::{Host, Lab, Network, Node, Policy, Proxy, Server, ServiceType, Source};
 
-use crate::support::{Findings, spawn_agent, succeed};
+use crate::support::{Findings, agents_flags, enforced, spawn_agent, succeed};
 
 const KUBELET: &str = "*filter
 :KUBE-FIREWALL - [0:0]
@@ -61,6 +61,14 @@ fn populate(lab: &Lab) -> Result<[Server; 2]> {
     Ok(servers)
 }
 
+/// But for a network policy, which holds for packets that are caught at egress too.
+fn expect_none_enforced(lab: &Lab, node: &Node) -> Result<()> {
+    let mut rules = enforced(&node.host, &agents_flags(lab, node)?)?;
+    rules.retain(|it| it["rule"]["chain"] != "cali-pi-cali2");
+    ensure!(rules.is_empty(), "{rules:#?}");
+    Ok(())
+}
+
 fn add_docker(host: &Host) -> Result<()> {
     host.run("ip link add docker0 up type bridge")?;
     host.run("ip address add 172.17.0.1/16 dev docker0")?;
@@ -114,6 +122,7 @@ fn no_network_of_the_lab_has_a_finding() -> Result<()> {
             Findings::on(&node.host, "")?
                 .expect_none()
                 .context("with no flags")?;
+            expect_none_enforced(lab, node)?;
             Findings::ahead_of_agent(lab, node, "")?.expect_none()?;
             if [Network::Overlay, Network::Calico].contains(&network) {
                 let _agent = spawn_agent(lab, node, "")?.ready()?;
@@ -140,6 +149,7 @@ fn kube_proxy_and_docker_are_a_finding_only_once_kube_proxy_has_gone() -> Result
                 .run_with_input("iptables-restore --noflush", KUBELET)?;
             add_docker(&node.host)?;
             let kube_proxy = lab.start_proxy(node, mode)?;
+            expect_none_enforced(lab, node)?;
             Findings::ahead_of_agent(lab, node, "")?.expect_none()?;
             // As from a pod, which sees no other's processes.
             let hidden = "unshare --pid --fork --mount-proc $SHUNT doctor -o json";

@@ -1,6 +1,6 @@
 //! Firewall rules that a test adds with the real tools, and takes away again.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use shunt_lab::Host;
 
 use crate::support::succeed;
@@ -44,43 +44,12 @@ impl Rules {
             }),
         }
     }
-
-    /// The packets of nft's counters, or of iptables' rules and policies that drop.
-    pub fn drops(self, host: &Host) -> Result<u64> {
-        let (listing, marker, before, after) = match self {
-            Self::Nft(family, _) => (
-                format!("nft list table {family} guard"),
-                "counter",
-                "packets ",
-                ' ',
-            ),
-            Self::Iptables(program, _) => (format!("{program}-save --counters"), " DROP", "[", ':'),
-        };
-        let listing = host.run(&listing)?;
-        let count = |line: &str| {
-            line.split_once(before)?
-                .1
-                .split_once(after)?
-                .0
-                .parse::<u64>()
-                .ok()
-        };
-        let lines = listing
-            .lines()
-            .filter(|line| line.contains(marker) && !line.contains("KUBE-"));
-        lines
-            .map(count)
-            .sum::<Option<u64>>()
-            .context("a rule has no count")
-    }
 }
 
 pub const NODE_PORT_BLOCK: Rules = Rules::Iptables(
     "iptables-nft",
     "-t raw -I PREROUTING -i eth0 -p tcp ! -s 192.168.50.0/24 --dport 30000:32767 -m comment --comment 'no NodePorts' -j DROP",
 );
-/// Its id is the same on every node and in every version, since operators write it down.
-pub const NODE_PORT_BLOCK_ID: &str = "firewall-bypassed.8ac32739";
 
 /// As firewalld's, with a zone that opens nothing.
 pub const ACCEPT_ON_DNAT: Rules = Rules::Nft(
@@ -93,3 +62,5 @@ pub const ACCEPT_ON_DNAT: Rules = Rules::Nft(
         counter reject with icmpx type admin-prohibited
     }",
 );
+/// The same on every node and in every version, since operators write it down.
+pub const ACCEPT_ON_DNAT_ID: &str = "firewall-drops.aae2085e";

@@ -9,6 +9,10 @@ use shunt_lab::{Agent, Host, Lab, Node, Proxy, paths};
 /// Runs the rest of its arguments with the capabilities of the chart's agent.
 pub const AS_IN_THE_POD: &str = "setpriv --bounding-set=-all,+bpf,+net_admin,+perfmon";
 
+pub const DROPS: &str = "firewall-drops.";
+pub const STOPS: &str = r#""stops":true"#;
+pub const GOES_ON: &str = r#""stops":false"#;
+
 /// Runs `line` in a shell, with the binary as `$SHUNT`.
 pub fn shell(host: &Host, line: &str) -> Result<Output> {
     let mut command = Host::command("sh");
@@ -38,9 +42,7 @@ impl Findings {
 
     /// Before the install: with the flags that the agent will have, and `more`.
     pub fn ahead_of_agent(lab: &Lab, node: &Node, more: &str) -> Result<Self> {
-        let command = lab.proxy_command(node, Proxy::Shunt)?;
-        let flags: Vec<_> = command.get_args().map(|it| it.to_string_lossy()).collect();
-        Self::on(&node.host, &format!("-- {} {more}", flags.join(" ")))
+        Self::on(&node.host, &format!("{} {more}", agents_flags(lab, node)?))
     }
 
     /// Also checks that the exit status agrees.
@@ -73,6 +75,23 @@ impl Findings {
         );
         Ok(&self.0[0])
     }
+}
+
+/// As the doctor takes them.
+pub fn agents_flags(lab: &Lab, node: &Node) -> Result<String> {
+    let command = lab.proxy_command(node, Proxy::Shunt)?;
+    let flags: Vec<_> = command.get_args().map(|it| it.to_string_lossy()).collect();
+    Ok(format!("-- {}", flags.join(" ")))
+}
+
+/// The rules that shunt enforces itself.
+pub fn enforced(host: &Host, arguments: &str) -> Result<Vec<Value>> {
+    let output = shell(
+        host,
+        &format!("{AS_IN_THE_POD} $SHUNT doctor --enforced -o json {arguments}"),
+    )?;
+    ensure!(output.status.success(), "{output:?}");
+    Ok(serde_json::from_slice(&output.stdout)?)
 }
 
 pub fn text_of<'a>(finding: &'a Value, field: &str) -> &'a str {

@@ -1,4 +1,4 @@
-//! Host firewalls that lean on kube-proxy's netfilter rules, and the remedy for each under shunt.
+//! Host firewalls that lean on kube-proxy's netfilter rules, with their remedy under shunt, and one that needs none.
 //!
 //! Each firewall is on the first node, and the router has routes to the pods behind it.
 
@@ -115,8 +115,7 @@ fn check_accepts(firewall: &dyn Firewall, proxy: Proxy) -> Result<()> {
         let (matrix, node) = (quick_matrix(lab)?, &lab.nodes[0]);
         firewall.install(&node.host)?;
         let drops = || firewall.drops(&node.host);
-        // XDP skips the firewall, so only the plain agent is cut off throughout.
-        if proxy == Proxy::Shunt {
+        if proxy.is_shunt() {
             let _agent = lab.start_proxy(node, proxy)?;
             let backends = [Backend::LocalPod, Backend::RemotePod, Backend::LocalHost];
             let guarded = matrix.cases().filter(|case| {
@@ -172,28 +171,8 @@ fn check_block(proxy: Proxy) -> Result<()> {
         let is_blocked = |case: &Case| {
             (case.dial.client, case.dial.exposure) == (Client::Outside, Exposure::NodePort)
         };
-        let agent = if proxy.is_shunt() {
-            let agent = lab.start_proxy(node, proxy)?;
-            matrix
-                .check_where(is_blocked)
-                .context("the rule matches even without the remedy")?;
-            drop(agent);
-            start_with(
-                lab,
-                node,
-                proxy,
-                &[&format!("--nodeport-source-ranges={lan},{pods}")],
-            )?
-        } else {
-            lab.start_proxy(node, proxy)?
-        };
-        let drops = || {
-            if proxy.is_shunt() {
-                agent.metrics()?.refusals("source_not_allowed")
-            } else {
-                counters::named(&node.host, "edge", "blocked")
-            }
-        };
+        let _agent = lab.start_proxy(node, proxy)?;
+        let drops = || counters::named(&node.host, "edge", "blocked");
         check_each(matrix.cases().filter(is_blocked), |&case| {
             Attempt::of(&matrix, case)?.expect_dropped(drops)
         })?;

@@ -78,6 +78,8 @@ impl MapFolder {
 
     fn is_growing(&self, name: &str, first_size: u32) -> bool {
         let slots = format!("{}{name}", proxy_common::slot::PREFIX);
-        first_size as usize == limits::FIRST_SERVICE_ENTRIES && self.map(&slots).exists()
+        // Each diagram of blocks gets a map of just its size.
+        name.starts_with("blocks_")
+            || (first_size as usize == limits::FIRST_SERVICE_ENTRIES && self.map(&slots).exists())
     }
 }

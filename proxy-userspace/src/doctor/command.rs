@@ -13,8 +13,11 @@ use anyhow::{Context, bail};
 use tokio::{sync::mpsc, time::timeout};
 
 use super::{
-    Acknowledgment, Effort, Finding, Frontends, Listing, Setup, arrange, examine, focus::Focus,
-    machine, processes::Process,
+    Acknowledgment, Effort, Enforced, Finding, Frontends, Kind, Listing, Setup, arrange, examine,
+    firewall::{self, Question},
+    focus::Focus,
+    machine,
+    processes::Process,
 };
 use crate::{
     agent::{block_on, start_source},
@@ -24,6 +27,7 @@ use crate::{
         filter::{self, Filter},
         output::{self, Format, Output},
     },
+    source::text::OneLine,
 };
 
 /// 1 is an error's, and 2 a wrong command line's.
@@ -47,6 +51,10 @@ pub struct Doctor {
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     acknowledge: Vec<Acknowledgment>,
 
+    /// List the rules that shunt enforces itself, as the drops of the reason `enforced_rule`
+    #[arg(long)]
+    enforced: bool,
+
     /// The agent's flags to judge by [default: those of the agent that runs or ran here]
     #[arg(last = true, value_name = "FLAGS")]
     flags: Vec<OsString>,
@@ -54,7 +62,14 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn run(&self) -> anyhow::Result<()> {
-        let findings = self.findings(Path::new(PIN_ROOT))?;
+        let pin_root = Path::new(PIN_ROOT);
+        if self.enforced {
+            return self.list_enforced(pin_root);
+        }
+        let findings = self.with_node(pin_root, |setup, frontends, view, mut findings| {
+            findings.extend(examine(setup, frontends, view, pin_root, Effort::Thorough));
+            arrange(findings, setup)
+        })?;
         output::to_stdout(|out| match self.output.format {
             Format::Text => Ok(print(out, &findings)?),
             Format::Json => Ok(output::write_json(out, &findings)?),
@@ -65,7 +80,27 @@ impl Doctor {
         Ok(())
     }
 
-    fn findings(&self, pin_root: &Path) -> anyhow::Result<Vec<Finding>> {
+    fn list_enforced(&self, pin_root: &Path) -> anyhow::Result<()> {
+        let (rules, findings) = self.with_node(pin_root, |setup, frontends, _, findings| {
+            let examined =
+                firewall::examine(setup, frontends, Effort::Thorough, Question::Enforced);
+            (examined.enforced, [findings, examined.findings].concat())
+        })?;
+        if let Some(finding) = findings.iter().find(|it| it.kind == Kind::Unreadable) {
+            bail!("{} {}", finding.problem, finding.remedy);
+        }
+        output::to_stdout(|out| match self.output.format {
+            Format::Text => Ok(print_enforced(out, &rules)?),
+            Format::Json => Ok(output::write_json(out, &rules)?),
+        })
+    }
+
+    /// Gathers what there is to judge by, and gives `look` the findings on the way too.
+    fn with_node<T>(
+        &self,
+        pin_root: &Path,
+        look: impl FnOnce(&Setup, &Frontends, Option<&View>, Vec<Finding>) -> T,
+    ) -> anyhow::Result<T> {
         let (options, may_list) = self.options()?;
         let mut setup = Setup::of(&options)?;
         setup.acknowledged.extend_from_slice(&self.acknowledge);
@@ -105,14 +140,7 @@ impl Doctor {
         if findings.is_empty() {
             setup.focus.expect_a_match(&frontends, &setup.node_ports)?;
         }
-        findings.extend(examine(
-            &setup,
-            &frontends,
-            view.as_ref(),
-            pin_root,
-            Effort::Thorough,
-        ));
-        Ok(arrange(findings, &setup))
+        Ok(look(&setup, &frontends, view.as_ref(), findings))
     }
 
     /// And whether the paths in them mean here what they were meant to.
@@ -160,6 +188,21 @@ fn list(options: &Options) -> anyhow::Result<Listing> {
         }
     })?;
     Ok(listing)
+}
+
+fn print_enforced(out: &mut dyn Write, rules: &[Enforced]) -> io::Result<()> {
+    for Enforced { rule, effect } in rules {
+        writeln!(
+            out,
+            "{}\n  {}\n",
+            OneLine(rule.to_string()),
+            OneLine(effect)
+        )?;
+    }
+    match rules.len() {
+        1 => writeln!(out, "shunt enforces 1 rule."),
+        count => writeln!(out, "shunt enforces {count} rules."),
+    }
 }
 
 fn print(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {

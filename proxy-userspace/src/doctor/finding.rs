@@ -1,8 +1,9 @@
 //! What the doctor reports.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, io, str::FromStr};
 
 use clap::ValueEnum;
+use nix::errno::Errno;
 use serde::Serialize;
 
 use crate::source::text::OneLine;
@@ -16,6 +17,7 @@ pub enum Kind {
     Mount,
     Forwarding,
     Unreadable,
+    /// shunt now enforces such rules. The kind is left so that acknowledgments of it still parse.
     FirewallBypassed,
     FirewallDrops,
     FirewallDiverts,
@@ -43,9 +45,17 @@ pub struct Finding {
     pub rule: Option<RuleName>,
     pub problem: String,
     pub remedy: String,
-    /// Applies the remedy's rule until the next boot.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub command: Option<String>,
+    pub command: Option<Command>,
+}
+
+/// A line for a shell that applies the remedy.
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub enum Command {
+    /// It changes the firewall's own configuration.
+    Lasting(String),
+    UntilReload(String),
 }
 
 impl Finding {
@@ -75,12 +85,18 @@ impl Finding {
     }
 
     pub fn unreadable(detail: &str, what: &str, error: &anyhow::Error) -> Self {
-        Self::about(
-            Kind::Unreadable,
-            detail,
-            format!("{what} could not be examined: {error:#}."),
-            "Run this as root, with the agent's capabilities. If that does not help, check by hand and acknowledge this.",
-        )
+        let is_about_rights = error.chain().any(|cause| {
+            let kind = (cause.downcast_ref::<io::Error>().map(io::Error::kind))
+                .or_else(|| Some(io::Error::from(*cause.downcast_ref::<Errno>()?).kind()));
+            kind == Some(io::ErrorKind::PermissionDenied)
+        });
+        let remedy = if is_about_rights {
+            "Run this as root, with the agent's capabilities."
+        } else {
+            "Try again. If that does not help, check by hand and acknowledge this."
+        };
+        let problem = format!("{what} could not be examined: {error:#}.");
+        Self::about(Kind::Unreadable, detail, problem, remedy)
     }
 
     #[must_use]
@@ -94,7 +110,11 @@ impl Finding {
             ("Rule", self.rule.as_ref().map(ToString::to_string)),
             ("Problem", Some(self.problem.clone())),
             ("Remedy", Some(self.remedy.clone())),
-            ("For now", self.command.clone()),
+            match self.command.clone() {
+                Some(Command::Lasting(line)) => ("Command", Some(line)),
+                Some(Command::UntilReload(line)) => ("For now", Some(line)),
+                None => ("", None),
+            },
         ];
         (parts.into_iter()).filter_map(|(label, text)| Some((label, OneLine(text?).to_string())))
     }
@@ -110,6 +130,13 @@ impl fmt::Display for Finding {
             _ => write!(formatter, " {label}: {text}"),
         })
     }
+}
+
+/// A rule that cannot match under shunt, and whose flows the programs block in its place.
+#[derive(Clone, Debug, Serialize)]
+pub struct Enforced {
+    pub rule: RuleName,
+    pub effect: String,
 }
 
 /// Where to find a rule. A chain's policy has no number.

@@ -13,12 +13,34 @@ use proxy_common::{
 };
 use zerocopy::TryFromBytes;
 
-use super::{firewall::trip::Purpose, focus::Focus};
+use super::focus::Focus;
 use crate::{
     dataplane::{MapFolder, RangeTrie, Table, decode_name, family_map},
     model::{Cluster, Event, ObjectName, ProxyMode},
     plan::{self, IpFamily, PortPlan, plan_service},
 };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    ClusterIp,
+    NodePort,
+    ExternalIp,
+    LoadBalancer,
+    HealthCheck,
+    /// Not a Service's.
+    Direct,
+}
+
+impl From<FrontendKind> for Purpose {
+    fn from(kind: FrontendKind) -> Self {
+        match kind {
+            FrontendKind::ClusterIp => Self::ClusterIp,
+            FrontendKind::NodePort => Self::NodePort,
+            FrontendKind::ExternalIp => Self::ExternalIp,
+            FrontendKind::LoadBalancer => Self::LoadBalancer,
+        }
+    }
+}
 
 pub struct Frontend {
     pub purpose: Purpose,

@@ -48,7 +48,8 @@ impl Gate {
         }
         setup.add_node(listing.cluster.node());
         let mut findings = contained(&setup.acknowledged, true, || {
-            let examined = firewall::examine(&setup, &Frontends::Listed(listing), Effort::Thorough);
+            let (frontends, question) = (Frontends::Listed(listing), firewall::Question::Findings);
+            let examined = firewall::examine(&setup, &frontends, Effort::Thorough, question);
             arrange(examined.findings, &setup)
         });
         findings.retain(|finding| finding.stops && !finding.acknowledged);

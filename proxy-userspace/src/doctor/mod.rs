@@ -25,7 +25,7 @@ use std::{
 
 pub use self::{
     command::Doctor,
-    finding::{Acknowledgment, Finding, Kind},
+    finding::{Acknowledgment, Enforced, Finding, Kind},
     frontends::{Frontends, Listing},
     setup::Setup,
 };
@@ -49,7 +49,7 @@ pub fn examine(
     let or_unreadable = |outcome: anyhow::Result<_>, detail, what| {
         outcome.unwrap_or_else(|error| vec![Finding::unreadable(detail, what, &error)])
     };
-    let firewall = firewall::examine(setup, frontends, effort);
+    let firewall = firewall::examine(setup, frontends, effort, firewall::Question::Findings);
     let maps = view.map_or(Ok(Vec::new()), |view| tables::of_shunt(view, setup));
     let findings = [
         machine::forwarding(setup),

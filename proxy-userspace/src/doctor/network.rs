@@ -1,11 +1,9 @@
-//! The node's devices, addresses and main routes in one IP family: where made-up packets can come
-//! from and go to.
+//! The node's devices, addresses and routes in one IP family: where packets can come from and go to.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, BTreeSet, HashMap},
     iter,
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
 use anyhow::Context;
@@ -13,21 +11,19 @@ use ipnet::IpNet;
 use nix::{ifaddrs::getifaddrs, net::if_::if_nameindex};
 use rtnetlink::{
     packet_core::NLM_F_DUMP,
-    packet_route::{
-        AddressFamily, RouteNetlinkMessage,
-        link::LinkMessage,
-        route::{RouteHeader, RouteMessage},
-    },
+    packet_route::{AddressFamily, RouteNetlinkMessage, link::LinkMessage, route::RouteMessage},
 };
 
-use super::firewall::{
-    Span,
-    trip::{address, number, span},
+use super::{
+    firewall::{Span, digest},
+    policy_routing::OWN_TABLES,
 };
 use crate::{dataplane::tc, migration::nfnetlink::Attributes, plan::IpFamily};
 
 /// A node with the whole internet's routes is judged by the first ones, and its default route.
 const MOST_ROUTES: usize = 20_000;
+pub const MAIN_TABLE: u32 = 254;
+const LOCAL_TABLE: u32 = 255;
 const MOST_ENTRANCES: usize = 16;
 /// Their addresses are no node's.
 const NO_ENTRANCES: [&str; 3] = ["shunt0", "shunt1", "kube-ipvs0"];
@@ -37,41 +33,65 @@ const POD_BRIDGES: [&str; 4] = ["cni0", "cbr0", "kube-bridge", "weave"];
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Device {
     pub index: u32,
-    pub name: Cow<'static, str>,
+    pub name: String,
 }
 
-/// It has no index before the first attach.
-pub static OWN_DEVICE: Device = Device::named("shunt0");
-/// Where an address without a route is.
-pub static NOWHERE: Device = Device::named("");
-
 impl Device {
-    const fn named(name: &'static str) -> Self {
-        Self {
-            index: u32::MAX,
-            name: Cow::Borrowed(name),
-        }
-    }
-
     pub fn all() -> anyhow::Result<Vec<Self>> {
         let devices = if_nameindex().context("listing the devices")?;
         let devices = devices.iter().map(|device| Self {
             index: device.index(),
-            name: device.name().to_string_lossy().into_owned().into(),
+            name: device.name().to_string_lossy().into_owned(),
         });
         Ok(devices.collect())
     }
-
-    /// As a firewall compares it.
-    pub fn name_as_number(&self) -> u128 {
-        name_as_number(self.name.as_bytes())
-    }
 }
 
+/// As a firewall compares it.
 pub fn name_as_number(name: &[u8]) -> u128 {
     let mut bytes = [0; 16];
     iter::zip(&mut bytes, name).for_each(|(to, byte)| *to = *byte);
     u128::from_be_bytes(bytes)
+}
+
+pub fn number(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    }
+}
+
+/// `None` past the family's last.
+pub fn address(family: IpFamily, number: u128) -> Option<IpAddr> {
+    Some(match family {
+        IpFamily::V4 => Ipv4Addr::from_bits(number.try_into().ok()?).into(),
+        IpFamily::V6 => Ipv6Addr::from_bits(number).into(),
+    })
+}
+
+pub fn span(range: IpNet) -> Span {
+    (number(range.network()), number(range.broadcast()))
+}
+
+/// Where a route leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hop {
+    /// By a device, and with a number that stands for its gateways unless it is zero.
+    Out(u32, u64),
+    Local,
+    /// On to the next routing rule.
+    Throw,
+    Nowhere,
+}
+
+impl Hop {
+    /// Zero for none.
+    pub fn device(self) -> u32 {
+        match self {
+            Self::Out(device, _) => device,
+            _ => 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -81,17 +101,19 @@ struct Route {
 }
 
 pub struct Network {
-    family: IpFamily,
+    pub family: IpFamily,
     pod_ranges: Vec<IpNet>,
-    devices: HashMap<u32, Device>,
+    devices: BTreeMap<u32, Device>,
     /// With the device that holds each.
     addresses: BTreeMap<IpAddr, u32>,
+    /// Of the main table, those that lead out.
     routes: BTreeMap<IpNet, Route>,
+    tables: HashMap<u32, BTreeMap<IpNet, Hop>>,
     prefix_lengths: BTreeSet<u8>,
     /// The devices with a default route, in any table.
     uplinks: BTreeSet<u32>,
-    /// A bridge, and a port of it.
-    ports: BTreeSet<[u32; 2]>,
+    /// By their ports.
+    bridges: HashMap<u32, u32>,
 }
 
 impl Network {
@@ -106,7 +128,8 @@ impl Network {
             routes: BTreeMap::new(),
             prefix_lengths: BTreeSet::new(),
             uplinks: BTreeSet::new(),
-            ports: BTreeSet::new(),
+            bridges: HashMap::new(),
+            tables: HashMap::new(),
         };
         network.add_addresses().context("listing the addresses")?;
         network.add_routes().context("listing the routes")?;
@@ -158,6 +181,7 @@ impl Network {
         const DEVICE: u16 = 4;
         const GATEWAY: u16 = 5;
         const HOPS: u16 = 9;
+        const TABLE: u16 = 15;
         const VIA: u16 = 18;
         let (header, attributes) = message.split_first_chunk::<12>()?;
         let attributes = Attributes::new(attributes);
@@ -170,21 +194,41 @@ impl Network {
         let single = attributes.at(&[DEVICE]).and_then(Attributes::array);
         let mut devices = (single.map(u32::from_ne_bytes).into_iter())
             .chain(attributes.all(HOPS).flat_map(|it| hop_devices(it.bytes())));
-        let is_unicast = header[7] == 1;
-        let route = Route {
-            device: devices.next().filter(|_| is_unicast)?,
-            has_gateway: [GATEWAY, HOPS, VIA]
-                .iter()
-                .any(|&kind| attributes.at(&[kind]).is_some()),
+        let gateways =
+            [GATEWAY, HOPS, VIA].map(|kind| attributes.at(&[kind]).map(Attributes::bytes));
+        let has_gateway = gateways != [None; 3];
+        // By the kernel's `RTN_` numbers.
+        let hop = match (header[7], devices.next()) {
+            (1, Some(device)) => Hop::Out(device, if has_gateway { digest(gateways) } else { 0 }),
+            (2, _) => Hop::Local,
+            (9, _) => Hop::Throw,
+            _ => Hop::Nowhere,
         };
-        let is_default = range.prefix_len() == 0;
-        if is_default {
-            self.uplinks.extend(devices.chain([route.device]));
+        let table = attributes.at(&[TABLE]).and_then(Attributes::array);
+        let table = table.map_or(header[4].into(), u32::from_ne_bytes);
+        let (routes, is_default) = (
+            self.tables.entry(table).or_default(),
+            range.prefix_len() == 0,
+        );
+        if table == LOCAL_TABLE
+            || OWN_TABLES.contains(&table)
+            || (routes.len() >= MOST_ROUTES && !is_default)
+        {
+            return None;
         }
-        let is_main = header[4] == RouteHeader::RT_TABLE_MAIN;
-        if is_main && (is_default || self.routes.len() < MOST_ROUTES) {
-            // Of equal routes the kernel lists the preferred one first.
-            self.routes.entry(range).or_insert(route);
+        // Of equal routes the kernel lists the preferred one first.
+        routes.entry(range).or_insert(hop);
+        let Hop::Out(device, _) = hop else {
+            return None;
+        };
+        if is_default {
+            self.uplinks.extend(devices.chain([device]));
+        }
+        if table == MAIN_TABLE {
+            self.routes.entry(range).or_insert(Route {
+                device,
+                has_gateway,
+            });
             self.prefix_lengths.insert(range.prefix_len());
         }
         Some(())
@@ -193,33 +237,56 @@ impl Network {
     fn add_ports(&mut self) -> std::io::Result<()> {
         const MASTER: u16 = 10;
         const MASTERS_KIND: [u16; 2] = [18, 4];
-        let port = |message: &[u8]| {
+        let port = |message: &[u8]| -> Option<(u32, u32)> {
             let (header, attributes) = message.split_first_chunk::<16>()?;
             let attributes = Attributes::new(attributes);
             let indexes = [
-                attributes.at(&[MASTER])?.array()?,
                 *header[4..].first_chunk()?,
+                attributes.at(&[MASTER])?.array()?,
             ];
             (attributes.at(&MASTERS_KIND)?.text()? == "bridge")
-                .then(|| indexes.map(u32::from_ne_bytes))
+                .then(|| indexes.map(u32::from_ne_bytes).into())
         };
         let request = RouteNetlinkMessage::GetLink(LinkMessage::default());
         tc::exchange(request, NLM_F_DUMP, |message| {
-            self.ports.extend(port(message));
+            self.bridges.extend(port(message));
             Ok(())
         })
     }
 
-    /// None unless it is a bridge.
-    pub fn ports_of(&self, device: &Device) -> impl Iterator<Item = &Device> {
-        let ports = self
-            .ports
-            .range([device.index, 0]..=[device.index, u32::MAX]);
-        ports.filter_map(|[_, port]| self.devices.get(port))
+    pub fn bridge_of(&self, port: u32) -> Option<u32> {
+        self.bridges.get(&port).copied()
     }
 
-    pub fn route_count(&self) -> usize {
-        self.routes.len()
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.devices.values()
+    }
+
+    pub fn device(&self, index: u32) -> Option<&Device> {
+        self.devices.get(&index)
+    }
+
+    /// With the index of the device that holds each.
+    pub fn addresses(&self) -> impl Iterator<Item = (IpAddr, u32)> {
+        self.addresses
+            .iter()
+            .map(|(&address, &index)| (address, index))
+    }
+
+    /// What a masquerade out of that device takes.
+    pub fn source_on(&self, device: u32) -> Option<IpAddr> {
+        let global = || self.addresses().filter(|&(address, _)| is_global(address));
+        let uplink = self.first_uplink().map_or(0, |it| it.index);
+        let on = |wanted| global().find(|&(_, index)| index == wanted);
+        let found = on(device)
+            .or_else(|| on(uplink))
+            .or_else(|| global().next());
+        found.map(|(address, _)| address)
+    }
+
+    pub fn routes_of(&self, table: u32) -> impl Iterator<Item = (IpNet, Hop)> {
+        let routes = self.tables.get(&table).into_iter().flatten();
+        routes.map(|(&range, &hop)| (range, hop))
     }
 
     pub fn holds(&self, address: IpAddr) -> bool {
@@ -333,22 +400,6 @@ impl Network {
             |first| address(self.family, first).is_some_and(|it| self.comes_by(it, device));
         stretches.filter(|&(first, _)| is_its(first)).collect()
     }
-
-    /// Some of those between the two numbers, the plainest first.
-    pub fn examples(&self, device: &Device, (first, last): Span) -> impl Iterator<Item = IpAddr> {
-        let well_known = match self.family {
-            IpFamily::V4 => [1 << 24, 128 << 24, 170 << 24],
-            IpFamily::V6 => [0x2000 << 112, 0xfc00 << 112, 0xfd00 << 112],
-        };
-        let starts = iter::once(first).chain(self.borders()).chain(well_known);
-        let candidates = starts.flat_map(|start| [1, 2, 0].map(|step| start.saturating_add(step)));
-        iter::once(number(self.stranger()))
-            .chain(candidates)
-            .filter(move |candidate| (first..=last).contains(candidate))
-            .filter_map(|candidate| address(self.family, candidate))
-            .filter(|&client| is_global(client) && !self.holds(client))
-            .filter(|&client| self.comes_by(client, device))
-    }
 }
 
 /// Each hop of a route begins with its length, two other bytes and its device.
@@ -362,9 +413,21 @@ fn hop_devices(mut hops: &[u8]) -> impl Iterator<Item = u32> {
 }
 
 /// Private addresses count.
-fn is_global(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => !matches!(address.octets(), [0 | 127 | 224.., ..] | [169, 254, ..]),
-        IpAddr::V6(address) => address.is_unique_local() || address.segments()[0] >> 13 == 1,
+pub fn global_ranges(family: IpFamily) -> &'static [Span] {
+    match family {
+        IpFamily::V4 => &[
+            (0x0100_0000, 0x7eff_ffff),
+            (0x8000_0000, 0xa9fd_ffff),
+            (0xa9ff_0000, 0xdfff_ffff),
+        ],
+        IpFamily::V6 => &[
+            (0x20 << 120, (0x40 << 120) - 1),
+            (0xfc << 120, (0xfe << 120) - 1),
+        ],
     }
+}
+
+fn is_global(address: IpAddr) -> bool {
+    let mut ranges = global_ranges(IpFamily::of(address)).iter();
+    ranges.any(|&(first, last)| (first..=last).contains(&number(address)))
 }

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Only shunt's own packets go there.
-const OWN_TABLES: RangeInclusive<u32> = 21320..=21329;
+pub const OWN_TABLES: RangeInclusive<u32> = 21320..=21329;
 
 pub struct PolicyRouting {
     pub rules: Vec<RoutingRule>,

@@ -4,13 +4,13 @@ use std::{net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use nix::net::if_::if_nametoindex;
-use proxy_common::{Address, Ipv4, Ipv6, NodeAddress, PodTest, RangeSet};
+use proxy_common::{Address, Ipv4, Ipv6, NodeAddress, PodTest, Probing, RangeSet};
 use zerocopy::TryFromBytes;
 
 use super::{Acknowledgment, focus::Focus};
 use crate::{
     cli::Options,
-    dataplane::{FamilySettings, MapFolder, RangeTrie, Table, family_map},
+    dataplane::{FamilySettings, MapFolder, RangeTrie, Table, family_map, probing_supported},
     model::{Node, ProxyMode},
     node::{NodePortAddresses, PodDetection},
     plan::IpFamily,
@@ -22,6 +22,7 @@ pub struct Setup {
     /// Of the kube-proxy to compare with.
     pub mode: ProxyMode,
     pub mark: u32,
+    pub probing: Probing,
     pub masquerade_all: bool,
     pub node_ports: RangeInclusive<u16>,
     /// Empty for everyone.
@@ -45,6 +46,7 @@ impl Setup {
                 Err(_) => options.config.mode,
             },
             mark: config.mark,
+            probing: probing_supported(),
             masquerade_all: config.masquerade_all,
             node_ports: options.doctor.node_ports.clone(),
             node_port_clients: config.node_port_clients,
@@ -94,6 +96,7 @@ impl Setup {
     ) -> anyhow::Result<Vec<IpAddr>> {
         if let Some(settings) = FamilySettings::<A>::open(maps)?.get() {
             if in_force {
+                self.probing = settings.probing;
                 (self.mark, self.masquerade_all) = (settings.request_mark, settings.masquerade_all);
             }
             let range =

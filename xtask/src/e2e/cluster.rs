@@ -60,7 +60,7 @@ impl Cluster {
             "a bpffs has survived"
         );
         // Nobody has acknowledged this one, and the node has no other proxy.
-        node::block_node_port(kubelet.host(), 32001)?;
+        node::close_pods_to(kubelet.host(), "198.51.100.8")?;
         kubelet.start()?;
         self.kubelets.push(kubelet);
         Ok(())

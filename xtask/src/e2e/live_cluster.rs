@@ -99,14 +99,14 @@ fn pass_the_gate(operator: &Operator, node: &Host, pristine: &Traces) -> Result<
         "A firewall rule stops {} until it is acknowledged",
         node.name
     ));
-    node::block_node_port(node, 32000)?;
+    node::close_pods_to(node, "198.51.100.7")?;
     operator.shell(&format!("kubectl label node {} shunt/agent-", node.name))?;
     let id = eventually("an Event names the rule", || {
         let events = operator.run_quietly(&manual::HELD_NODES)?;
         let mut words = events
             .split([' ', ':'])
             .filter(|_| events.contains("table ip edge"));
-        let id = words.find(|word| word.starts_with("firewall-bypassed."));
+        let id = words.find(|word| word.starts_with("firewall-drops."));
         id.map(String::from).with_context(|| events.clone())
     })?;
     pristine.expect_again(node, &BTreeSet::new())?;

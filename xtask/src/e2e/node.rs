@@ -73,11 +73,12 @@ pub fn flows_opened(node: &Host) -> Result<u64> {
     total.context("the counters have no flow")
 }
 
-/// Blocks a NodePort that no Service has, where shunt would bypass that.
-pub fn block_node_port(node: &Host, port: u16) -> Result<()> {
+/// Drops what a client that the lab lacks sends to pods. Under shunt, that is its Service traffic too.
+pub fn close_pods_to(node: &Host, client: &str) -> Result<()> {
+    let pods = shunt_lab::address::cluster_cidr().v4;
     node.add_nftables_rules(&format!(
         "table ip edge {{
-            chain early {{ type filter hook prerouting priority raw; udp dport {port} fib daddr type local drop; }}
+            chain early {{ type filter hook prerouting priority raw; ip saddr {client} ip daddr {pods} drop; }}
         }}"
     ))
 }

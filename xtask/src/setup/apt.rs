@@ -115,7 +115,7 @@ impl<'a> Apt<'a> {
         Ok(())
     }
 
-    fn install(&self, package: &str) -> Result<()> {
+    pub fn install(&self, package: &str) -> Result<()> {
         root::command(self.sh, &["env", "DEBIAN_FRONTEND=noninteractive"])?
             .args([
                 "apt-get",

@@ -6,6 +6,7 @@
 mod apt;
 mod compiler;
 mod cross;
+mod firewalls;
 mod kubernetes;
 mod machine;
 mod release;
@@ -45,6 +46,8 @@ pub enum Need {
     Cni,
     /// To build flannel's among them.
     BridgeNetfilter,
+    /// To run firewalld and ufw.
+    Firewalls,
     /// To try Services by hand.
     Curl,
     /// To upgrade from the last release.
@@ -63,6 +66,7 @@ impl Need {
         Self::Kubelet,
         Self::Cni,
         Self::Curl,
+        Self::Firewalls,
         Self::BridgeNetfilter,
         Self::Release,
     ];
@@ -99,6 +103,7 @@ pub fn install(sh: &Shell, needs: &[Need]) -> Result<()> {
                 apt.provide_container_runtime()?;
             }
             Need::Release => release::install(sh)?,
+            Need::Firewalls => firewalls::install(sh, &apt)?,
             Need::Curl => apt.provide(&[("curl", "curl")])?,
             Need::Cni => {
                 apt.provide(&[("nft", "nftables"), ("iptables", "iptables")])?;

@@ -16,7 +16,7 @@ use rtnetlink::{
 
 use crate::{
     doctor::{
-        firewall::{has_nftables, is_kube_proxys, proves_kube_proxy},
+        firewall::{has_nftables, is_kube_proxys, proves_kube_proxy, reads_translation},
         policy_routing::has_ipsec,
     },
     migration::nfnetlink::Attributes,
@@ -155,9 +155,14 @@ impl<'a> Subject<'a> {
                     named(name)
                 }
             }
-            libc::NFT_MSG_NEWRULE
-            | libc::NFT_MSG_DELRULE
-            | libc::NFT_MSG_NEWSET
+            libc::NFT_MSG_NEWRULE | libc::NFT_MSG_DELRULE => {
+                match named(attributes.name(CHAIN_OR_SET)) {
+                    // Such a rule matters even in a chain that was too large to walk.
+                    Self::Named(_) if reads_translation(attributes) => Self::Anything,
+                    subject => subject,
+                }
+            }
+            libc::NFT_MSG_NEWSET
             | libc::NFT_MSG_DELSET
             | libc::NFT_MSG_NEWSETELEM
             | libc::NFT_MSG_DELSETELEM => named(attributes.name(CHAIN_OR_SET)),

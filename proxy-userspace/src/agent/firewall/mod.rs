@@ -47,7 +47,7 @@ struct Backlog {
 struct Changes {
     /// How many there have been in all.
     count: u64,
-    /// Whether one was of a table or a hook, or was lost.
+    /// Whether one may matter wherever it is.
     is_sweeping: bool,
     /// The chains and sets of the others.
     names: HashSet<String>,

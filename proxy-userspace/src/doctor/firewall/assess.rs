@@ -10,11 +10,12 @@ use anyhow::Context;
 use proxy_common::blocks::Decision;
 
 use super::{
+    Scene, can_interfere, enforce,
     read::{self, Ledger, Poll},
-    rules::{Action, DNAT_PRIORITY, Field, Firewall, Hook, Language, Rule, Verdict},
+    rules::{DNAT_PRIORITY, Field, Firewall, Hook, Language, Rule},
 };
 use crate::{
-    doctor::{Effort, Setup, policy_routing::PolicyRouting},
+    doctor::{Effort, Setup, network::Network, policy_routing::PolicyRouting},
     plan::IpFamily,
 };
 
@@ -81,7 +82,7 @@ impl Assessment {
     fn add(
         &mut self,
         family: IpFamily,
-        _setup: &Setup,
+        setup: &Setup,
         ledger: &Ledger,
         steering: &mut Option<DefaultHasher>,
     ) -> anyhow::Result<()> {
@@ -96,13 +97,21 @@ impl Assessment {
         if routing.steering_bits() != 0 {
             hash_steering(&firewall, &routing, steering.get_or_insert_default());
         }
-        let chains = firewall.tables.iter().flat_map(|it| it.chains.keys());
-        self.followed.extend(chains.cloned());
-        if firewall.tables.iter().any(super::rules::Table::can_drop) {
-            self.dependence = Dependence::Network;
+        let mut diagram = Vec::new();
+        if can_interfere(&firewall, &routing) {
+            let network = Network::read(family, &[])?;
+            let scene = Scene::new(setup, &firewall, &network, &routing);
+            let made = enforce::diagram(&scene);
+            self.followed.extend(scene.followed.take());
+            let (made, dependence) = made.context("working the rules out")?;
+            (diagram, self.dependence) = (made, self.dependence.max(dependence));
+        } else {
+            let chains = firewall.tables.iter().flat_map(|it| it.chains.keys());
+            self.followed.extend(chains.cloned());
         }
-        self.blocks.push((family, Vec::new()));
-        ledger.take_error().context("reading a set")
+        ledger.take_error().context("reading a set")?;
+        self.blocks.push((family, diagram));
+        Ok(())
     }
 }
 
@@ -118,16 +127,11 @@ fn needs_probes(firewall: &Firewall) -> bool {
 }
 
 fn needs_stack(firewall: &Firewall) -> bool {
-    let interferes = |rule: &Rule| {
-        let is_verdict = |it: &Action| matches!(it, Action::Decide(_) | Action::Dispatch(..));
-        let stops = |it: &Verdict| matches!(it, Verdict::Drop | Verdict::Divert | Verdict::Queue);
-        !rule.actions.iter().all(is_verdict) || rule.verdicts().any(stops)
-    };
     firewall.bases().any(|(table, base)| {
         !matches!(base.hook, Hook::Input | Hook::Output)
             && (base.drops
                 || (table.language == Language::IptablesLegacy && !base.is_nat)
-                || table.reachable_rules(&base.name).any(interferes))
+                || table.reachable_rules(&base.name).any(Rule::interferes))
     })
 }
 

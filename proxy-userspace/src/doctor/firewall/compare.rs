@@ -1,174 +1,171 @@
-//! Where a trip's fate under shunt departs from that under kube-proxy.
+//! Where the fates of flows under shunt depart from those under kube-proxy.
+//!
+//! At first a variable stands for each named set and each large chain. Only those that leave the answer
+//! in doubt are looked into, and the walks repeated.
 
-use std::ptr;
+use std::{cell::RefCell, collections::HashSet};
+
+use anyhow::ensure;
+use proxy_common::{Protocol, blocks::Stage};
 
 use super::{
-    rules::{Firewall, Hook},
-    trip::{Evidence, Origin, Purpose, Trip},
-    walk::{Fate, Guess, Notes, Outcome, Proxy, Site, Walk},
+    Scene,
+    bdd::Bdd,
+    rules::Verdict,
+    space::{Party, Space, Unknown, Variable},
+    steering::Steering,
+    walk::{Course, Effect, Fates, Proxy, Traffic},
 };
+use crate::doctor::network::span;
 
-/// So many rules with doubts are each tried alone. The others are tried only all together.
-const GUESSES: usize = 8;
+const MOST_ROUNDS: usize = 6;
 
-#[derive(Clone, Copy)]
-pub enum Change<'a> {
-    /// The rule stopped the request, and no longer does.
-    Bypassed {
-        /// If not, a later rule stops it.
-        gets_through: bool,
-    },
-    /// The rule drops what used to pass.
-    Cut {
-        is_reply: bool,
-        /// What let it pass.
-        accept: Option<Site<'a>>,
-        /// Whether that rests on a rule that is not there, or on a guess.
-        is_supposed: bool,
-    },
-    /// The rule diverts the request under one proxy alone.
-    Diverted { under_shunt: bool },
-    /// The rule's outcome may depend on the destination, and cannot be worked out.
-    Unclear,
-}
-
-#[derive(Clone, Copy)]
-pub struct Difference<'a> {
-    pub site: Site<'a>,
-    pub change: Change<'a>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Aim {
+    Blocks,
+    /// Also the flows that only shunt's node stops.
+    Everything,
 }
 
 pub struct Comparison<'a> {
-    pub differences: Vec<Difference<'a>>,
-    /// Whether both stop the request, and shunt's is dropped before it is routed.
-    pub is_blocked_early: bool,
+    pub space: Space<'a>,
+    pub kube_proxy: Fates<'a>,
+    pub shunt: Fates<'a>,
+    /// The flows whose request, and whose reply, both let pass by different ways.
+    pub astray: [Bdd; 2],
+    /// The facts of all flows that shunt must not translate there.
+    pub blocked: Bdd,
+    /// What looking into could narrow the answer.
+    vague: HashSet<Unknown>,
 }
 
-/// `proxies` are kube-proxy and shunt.
 pub fn compare<'a>(
-    firewall: &'a Firewall,
-    trip: &Trip,
-    proxies: [Proxy; 2],
-    notes: &mut Notes<'a>,
-) -> Comparison<'a> {
-    notes.guessed.clear();
-    notes.opaque.clear();
-    let both = |guess, notes: &mut Notes<'a>| {
-        proxies.map(|proxy| Walk::take(firewall, trip, proxy, guess, notes))
-    };
-    let mut pairs = vec![both(Guess::None, notes)];
-    let mut differences = Vec::new();
-    while let Some(&site) = notes
-        .guessed
-        .get(pairs.len() - 1)
-        .filter(|_| pairs.len() <= GUESSES)
-    {
-        let pair = both(site.rule.map_or(Guess::None, Guess::Only), notes);
-        // One that cannot be worked out matters only if it changes something.
-        if passes(&pair[0]) == passes(&pairs[0][0]) {
-            notes.opaque.retain(|it| !is_same(it, &site));
-        } else if notes.opaque.iter().any(|it| is_same(it, &site)) {
-            let change = Change::Unclear;
-            differences.push(Difference { site, change });
-        }
-        pairs.push(pair);
-    }
-    if notes.guessed.len() > 1 {
-        pairs.push(both(Guess::All, notes));
-    }
-    let untried = |site: &&Site| {
-        let mut tried = notes.guessed.iter().take(GUESSES);
-        !tried.any(|it| is_same(it, site))
-    };
-    let change = Change::Unclear;
-    differences.extend(
-        notes
-            .opaque
-            .iter()
-            .filter(untried)
-            .map(|&site| Difference { site, change }),
+    scene: &'a Scene<'a>,
+    traffic: Traffic,
+    aim: Aim,
+) -> anyhow::Result<Comparison<'a>> {
+    let mut expanded = HashSet::new();
+    let mut comparison = Comparison::make(scene, traffic, aim, &expanded);
+    ensure!(
+        !comparison.space.is_spent(),
+        "they tell too many flows apart"
     );
-
-    let way = &trip.way;
-    // The node's own packets meet the same rules as before, but with the frontend's address.
-    if way.origin == Origin::Node {
-        differences.clear();
-    } else {
-        differences.extend(pairs.iter().filter_map(bypass));
-        differences.extend(diversion(&pairs[0]).filter(|_| way.evidence == Evidence::Real));
-    }
-    let is_expected = match way.origin {
-        Origin::Outside => way.purpose != Purpose::ClusterIp,
-        Origin::Aside => false,
-        Origin::Pod | Origin::Node => true,
-    };
-    if is_expected && !passes(&pairs[0][1]) {
-        let may_pass = pairs.iter().any(|[_, shunt]| passes(shunt));
-        differences.extend(pairs.iter().find_map(|pair| cut(pair, may_pass)));
-    }
-    Comparison {
-        differences,
-        is_blocked_early: pairs.iter().any(is_blocked_early),
-    }
-}
-
-fn is_blocked_early([before, after]: &[Outcome; 2]) -> bool {
-    !passes(before)
-        && matches!(after.fate, Fate::Dropped { site, is_reply: false } if site.base.hook <= Hook::Prerouting)
-}
-
-fn passes(outcome: &Outcome) -> bool {
-    matches!(outcome.fate, Fate::Passes)
-}
-
-fn is_same(left: &Site, right: &Site) -> bool {
-    (left.rule.zip(right.rule)).is_some_and(|(left, right)| ptr::eq(left, right))
-}
-
-fn bypass<'a>([before, after]: &[Outcome<'a>; 2]) -> Option<Difference<'a>> {
-    let (Fate::Untranslated(site)
-    | Fate::Dropped {
-        site,
-        is_reply: false,
-    }) = before.fate
-    else {
-        return None;
-    };
-    let gets_through = match after.fate {
-        // Whatever becomes of the reply, the request has reached the backend.
-        Fate::Passes | Fate::Dropped { is_reply: true, .. } => true,
-        Fate::Dropped { site: later, .. }
-            if site.base.hook <= Hook::Prerouting && later.base.hook > Hook::Prerouting =>
-        {
-            false
+    for _ in 1..MOST_ROUNDS {
+        if comparison.vague.is_empty() {
+            break;
         }
-        _ => return None,
-    };
-    let change = Change::Bypassed { gets_through };
-    Some(Difference { site, change })
+        expanded.extend(&comparison.vague);
+        let finer = Comparison::make(scene, traffic, aim, &expanded);
+        // The coarser answer blocks more, and never less.
+        if finer.space.is_spent() {
+            break;
+        }
+        comparison = finer;
+    }
+    Ok(comparison)
 }
 
-fn cut<'a>([before, after]: &[Outcome<'a>; 2], may_pass: bool) -> Option<Difference<'a>> {
-    let (Fate::Passes, Fate::Dropped { site, is_reply }) = (before.fate, after.fate) else {
-        return None;
-    };
-    let mut accepts = before.accepts.iter();
-    let accept =
-        accepts.find(|(it, of_reply)| ptr::eq(it.base, site.base) && *of_reply == is_reply);
-    let change = Change::Cut {
-        is_reply,
-        accept: accept.map(|&(accept, _)| accept),
-        is_supposed: before.is_supposed || may_pass,
-    };
-    Some(Difference { site, change })
+impl<'a> Comparison<'a> {
+    fn make(scene: &'a Scene<'a>, traffic: Traffic, aim: Aim, expanded: &HashSet<Unknown>) -> Self {
+        let space = Space::new(scene.network, &scene.devices);
+        let course = Course {
+            scene,
+            space: &space,
+            traffic,
+            expanded,
+            summaries: RefCell::default(),
+        };
+        let flows = domain(scene, &space, traffic);
+        let kube_proxy = course.walk(Proxy::KubeProxy, flows);
+        let is_steered = scene.routing.steering_bits() != 0;
+        // A socket that is not translated gets a second chance at egress, where rules see the frontend.
+        let is_socket = traffic == Traffic::Service(Stage::Socket);
+        let wants_cuts = aim == Aim::Everything || is_socket;
+        let stopped = space.minus(flows, kube_proxy.passing);
+        let may_stray =
+            is_steered || (!traffic.is_caught_at_egress() && scene.firewall.has(&Verdict::Divert));
+        let shunt = course.walk(
+            Proxy::Shunt,
+            if wants_cuts || may_stray {
+                flows
+            } else {
+                space.possibly(stopped)
+            },
+        );
+
+        let steering = Steering {
+            space: &space,
+            routing: scene.routing,
+        };
+        let mut astray = steering.astray(traffic, &kube_proxy, &shunt);
+        if astray != [Bdd::NONE; 2] {
+            astray = astray.map(|flows| space.all([flows, kube_proxy.passing, shunt.passing]));
+        }
+        let [diverted, diverted_before] =
+            [&shunt, &kube_proxy].map(|it| it.flows_of(&space, Effect::Diverts));
+        let cut = if wants_cuts {
+            space.minus(kube_proxy.passing, space.plainly(shunt.passing))
+        } else {
+            Bdd::NONE
+        };
+        let wrong = space.any([
+            space.and(stopped, shunt.passing),
+            space.minus(diverted, diverted_before),
+            astray[0],
+            astray[1],
+            if is_socket { cut } else { Bdd::NONE },
+        ]);
+
+        // No harm comes of blocking what kube-proxy's node stops in any case.
+        let mut in_doubt = space.possibly(space.or(wrong, cut));
+        if !is_socket {
+            in_doubt = space.and(in_doubt, space.possibly(kube_proxy.passing));
+        }
+        let summaries = course.summaries.into_inner();
+        let deciding = [kube_proxy.passing, wrong, cut].map(|it| space.and(it, in_doubt));
+        let places: HashSet<_> = deciding
+            .into_iter()
+            .flat_map(|it| space.support(it))
+            .collect();
+        let vague = places.into_iter().filter_map(|place| {
+            space.unknown_at(place).filter(|unknown| match unknown {
+                Unknown::Doubt => false,
+                Unknown::Set(_) => true,
+                Unknown::Chain(_) => {
+                    !traffic.is_caught_at_egress() && summaries.is_one_sided(space.variable(place))
+                }
+            })
+        });
+        let mut blocked = space.possibly(wrong);
+        // Rules read a socket's owner, who need not be the user that the programs see connect it.
+        if is_socket {
+            blocked = space.for_any(Variable::UID, blocked);
+        }
+        Self {
+            vague: vague.collect(),
+            blocked,
+            space,
+            kube_proxy,
+            shunt,
+            astray,
+        }
+    }
 }
 
-fn diversion<'a>([before, after]: &[Outcome<'a>; 2]) -> Option<Difference<'a>> {
-    let (site, under_shunt) = match (before.fate, after.fate) {
-        (Fate::Diverted(site), Fate::Passes) => (site, false),
-        (Fate::Passes, Fate::Diverted(site)) => (site, true),
-        _ => return None,
-    };
-    let change = Change::Diverted { under_shunt };
-    Some(Difference { site, change })
+fn domain(scene: &Scene, space: &Space, traffic: Traffic) -> Bdd {
+    let protocols = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
+    let flows = space.among(
+        Variable::PROTOCOL,
+        protocols.map(|it| (it as u128, it as u128)),
+    );
+    if traffic != Traffic::Encrypted {
+        return flows;
+    }
+    let peers = scene.routing.ipsec.iter().map(|it| span(it.destination));
+    space.all([
+        flows,
+        space.flag(Variable::MASQUERADES),
+        space.not(space.is_local(Party::Backend)),
+        space.among(space.address(Party::Backend), peers),
+    ])
 }

@@ -1,112 +1,211 @@
 //! Firewall rules that behave differently under shunt.
 //!
-//! No rule is judged by its looks. All are [read](read) into [one form](rules), and made-up
-//! connections [walk](walk) through them twice: translated where kube-proxy does it, and where shunt
-//! does. A finding is a rule at which the two [part](compare).
+//! No rule is judged by its looks. All are [read](read) into [one form](rules), and the [set](space) of
+//! all flows [walks](walk) through them twice: translated where kube-proxy does it, and where shunt does.
+//! Where the two [part](compare), the programs [block](enforce) what kube-proxy's node would. What they
+//! cannot let pass is a finding, if the [survey](survey) meets a client and a frontend that it affects.
 
 mod assess;
+mod bdd;
 mod compare;
+mod enforce;
+mod issues;
 mod read;
+mod remedy;
 mod report;
 mod rules;
+mod space;
+mod steering;
 mod survey;
-pub mod trip;
 mod walk;
+
+use std::{cell::RefCell, collections::HashSet};
+
+use anyhow::Context;
+use proxy_common::blocks::Stage;
 
 pub use self::{
     assess::{Assessment, Dependence, assess},
-    read::{Poll, has_nftables},
+    read::{Poll, has_nftables, reads_translation},
     rules::{Language, Span, is_kube_proxys, proves_kube_proxy},
+    space::digest,
 };
 use self::{
-    rules::{Firewall, Hook},
+    compare::{Aim, compare},
+    read::Ledger,
+    rules::{Firewall, Rule},
+    space::Device,
     survey::Survey,
-    walk::Site,
+    walk::Traffic,
 };
-use super::{Effort, Finding, Frontends, Setup, network::Network};
+use super::{
+    Effort, Enforced, Finding, Frontends, Setup, network::Network, policy_routing::PolicyRouting,
+};
 use crate::plan::IpFamily;
+
+/// The node in one IP family, as it is at one moment.
+struct Scene<'a> {
+    setup: &'a Setup,
+    firewall: &'a Firewall,
+    network: &'a Network,
+    routing: &'a PolicyRouting,
+    devices: Vec<Device>,
+    /// The chains that have been walked.
+    followed: RefCell<HashSet<String>>,
+}
+
+impl<'a> Scene<'a> {
+    fn new(
+        setup: &'a Setup,
+        firewall: &'a Firewall,
+        network: &'a Network,
+        routing: &'a PolicyRouting,
+    ) -> Self {
+        Self {
+            setup,
+            firewall,
+            network,
+            routing,
+            devices: space::devices(firewall, network),
+            followed: RefCell::default(),
+        }
+    }
+
+    fn follow(&self, chain: &str) {
+        let mut followed = self.followed.borrow_mut();
+        if !followed.contains(chain) {
+            followed.insert(chain.into());
+        }
+    }
+}
+
+/// If not, both proxies pass every flow by the same way.
+fn can_interfere(firewall: &Firewall, routing: &PolicyRouting) -> bool {
+    let mut bases = firewall.bases();
+    routing.steering_bits() != 0
+        || bases.any(|(table, base)| base.drops || table.jumps(&base.name, "KUBE-SERVICES"))
+        || firewall.rules().any(Rule::interferes)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Question {
+    /// What passes under kube-proxy, and cannot under shunt?
+    Findings,
+    /// Which rules do the programs enforce?
+    Enforced,
+}
 
 #[derive(Default)]
 pub struct Examined {
     pub findings: Vec<Finding>,
+    pub enforced: Vec<Enforced>,
     /// The languages in which kube-proxy has rules.
     pub kube_proxy: Vec<Language>,
 }
 
-pub fn examine(setup: &Setup, frontends: &Frontends, effort: Effort) -> Examined {
+pub fn examine(
+    setup: &Setup,
+    frontends: &Frontends,
+    effort: Effort,
+    question: Question,
+) -> Examined {
     let mut examined = Examined::default();
-    let findings = &mut examined.findings;
-    // What cannot be seen may be a block.
-    let unreadable =
-        |detail, what: &str, error| Finding::unreadable(detail, what, &error).stopping_if(true);
     for family in [IpFamily::V4, IpFamily::V6] {
-        let (firewall, failures) = read::read(family, effort, &read::Ledger::default());
+        let ledger = Ledger::default();
+        let (firewall, failures) = read::read(family, effort, &ledger);
         examined.kube_proxy.extend(&firewall.kube_proxy);
         for (language, error) in failures {
             let name = language.name();
-            findings.push(unreadable(name, &format!("The rules of {name}"), error));
+            examined.cannot_read(name, &format!("The rules of {name}"), &error);
         }
         if firewall.tables.is_empty() || !setup.uses(family) {
             continue;
         }
-        findings.extend(of_bridges(&firewall));
-        let network = match Network::read(family, &setup.pod_ranges) {
-            Ok(network) => network,
-            Err(error) => {
-                findings.push(unreadable("routes", "The node's routes", error));
-                continue;
+        let network = Network::read(family, &setup.pod_ranges);
+        match network.and_then(|network| Ok((network, PolicyRouting::read(family)?))) {
+            Ok((network, routing)) if can_interfere(&firewall, &routing) => {
+                let scene = Scene::new(setup, &firewall, &network, &routing);
+                let surveyed = examined.survey(&scene, frontends, question);
+                if let Err(error) =
+                    surveyed.and_then(|()| ledger.take_error().context("reading a set"))
+                {
+                    examined.cannot_read("firewall", "Some of the rules", &error);
+                }
             }
-        };
-        let mut survey = Survey::new(&firewall, &network, setup);
-        if survey.is_needed()
-            && let Err(error) =
-                frontends.visit(family, &setup.focus, |frontend| _ = survey.add(frontend))
-        {
-            findings.push(unreadable("services", "The Services", error));
+            Ok(_) => {}
+            Err(error) => examined.cannot_read("routes", "The node's routes", &error),
         }
-        let (found, outcome) = survey.finish();
-        findings.extend(found);
-        let failure = outcome.err();
-        findings.extend(failure.map(|error| unreadable("firewall", "Some of the rules", error)));
     }
     examined.kube_proxy.sort();
     examined.kube_proxy.dedup();
     examined
 }
 
-pub fn has_kube_proxys_rules() -> bool {
-    [IpFamily::V4, IpFamily::V6].into_iter().any(|family| {
-        let (firewall, _) = read::read(family, Effort::Frugal, &read::Ledger::default());
-        !firewall.kube_proxy.is_empty()
-    })
-}
+impl Examined {
+    /// What cannot be seen may cut traffic, or be a block that is not enforced.
+    fn cannot_read(&mut self, detail: &str, what: &str, error: &anyhow::Error) {
+        (self.findings).push(Finding::unreadable(detail, what, error).stopping_if(true));
+    }
 
-/// shunt translates on a bridge's ports, ahead of these too. Any verdict or mark may decide whether
-/// a packet comes to a drop.
-fn of_bridges(firewall: &Firewall) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    for table in firewall.tables.iter().filter(|table| table.can_drop()) {
-        let Some(base) = table.bases.iter().find(|base| base.hook == Hook::Bridge) else {
-            continue;
-        };
-        for (chain, rules) in &table.chains {
-            for rule in rules
-                .iter()
-                .filter(|it| it.may_read_destination())
-                .map(Some)
-            {
-                let site = Site {
-                    table,
-                    base,
-                    chain,
-                    rule,
-                };
-                findings.push(report::unclear(
-                    site,
-                    "It meets the requests that cross a bridge",
-                ));
+    fn survey(
+        &mut self,
+        scene: &Scene,
+        frontends: &Frontends,
+        question: Question,
+    ) -> anyhow::Result<()> {
+        let mut kinds = vec![
+            Traffic::Service(Stage::Ingress),
+            Traffic::Service(Stage::OwnEgress),
+        ];
+        match question {
+            Question::Enforced => kinds.push(Traffic::Service(Stage::ForwardedEgress)),
+            Question::Findings => {
+                kinds.extend([Traffic::HealthCheck, Traffic::Direct]);
+                kinds.extend((!scene.routing.ipsec.is_empty()).then_some(Traffic::Encrypted));
             }
         }
+        let sockets = compare(scene, Traffic::Service(Stage::Socket), Aim::Blocks)?;
+        let mut reported = HashSet::new();
+        for traffic in kinds {
+            let aim = match question {
+                Question::Findings => Aim::Everything,
+                Question::Enforced => Aim::Blocks,
+            };
+            let comparison = compare(scene, traffic, aim)?;
+            let issues = match question {
+                Question::Findings => issues::against_passing(&comparison, traffic, &sockets),
+                Question::Enforced => issues::enforced(&comparison),
+            };
+            if issues.is_empty() {
+                continue;
+            }
+            let mut survey = Survey::new(scene, &comparison.space, traffic, issues, question);
+            let family = scene.network.family;
+            if let Err(error) = frontends.visit(family, &scene.setup.focus, |it| survey.add(it)) {
+                self.cannot_read("services", "The Services", &error);
+            }
+            for (issue, example) in survey.finish()? {
+                match question {
+                    Question::Findings => {
+                        self.findings
+                            .push(report::finding(scene, &comparison, &issue, &example));
+                    }
+                    Question::Enforced
+                        if reported.insert(report::fingerprint(issue.event.site)) =>
+                    {
+                        self.enforced.push(report::enforced(&issue, &example));
+                    }
+                    Question::Enforced => {}
+                }
+            }
+        }
+        Ok(())
     }
-    findings
+}
+
+pub fn has_kube_proxys_rules() -> bool {
+    [IpFamily::V4, IpFamily::V6].into_iter().any(|family| {
+        let (firewall, _) = read::read(family, Effort::Frugal, &Ledger::default());
+        !firewall.kube_proxy.is_empty()
+    })
 }

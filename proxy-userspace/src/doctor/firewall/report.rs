@@ -1,113 +1,140 @@
-//! A difference in words: the rule, a trip that shows it, and the remedy.
+//! An issue in words: the rule, and a flow that shows it.
 
-use std::{
-    borrow::Cow,
-    hash::{Hash, Hasher},
-};
+use std::hash::{Hash, Hasher};
+
+use proxy_common::{blocks::Stage, probe};
 
 use super::{
-    compare::{Change, Difference},
-    rules::{Language, Rule, is_kube_proxys},
-    trip::{Evidence, Origin, Purpose, STAND_IN_PORT, Trip},
-    walk::Site,
+    Scene,
+    compare::Comparison,
+    issues::{Issue, Problem},
+    remedy::{self, Wanted},
+    rules::is_kube_proxys,
+    survey::{Evidence, Example, Origin},
+    walk::{Effect, Event, Leg, Site, Traffic},
 };
-use crate::doctor::finding::{Finding, Kind, RuleName};
+use crate::doctor::{
+    finding::{Enforced, Finding, Kind, RuleName},
+    frontends::Purpose,
+};
 
-/// Free of the bits that the usual CNIs have.
-const SUGGESTED_MARK: u32 = 0x1000;
+pub fn finding(
+    scene: &Scene,
+    comparison: &Comparison,
+    issue: &Issue,
+    example: &Example,
+) -> Finding {
+    let (event, traffic) = (&issue.event, describe(example));
+    let (site, subject) = (event.site, subject(event.site));
+    let at = |kind, problem: String, remedy: &str| Finding {
+        rule: Some(name(site)),
+        ..Finding::about(kind, &format!("{:08x}", fingerprint(site)), problem, remedy)
+    };
+    let with_accept = |kind, problem| {
+        let wanted = Wanted::of(scene.setup, &comparison.space, event, example);
+        let (remedy, command) = remedy::accept(site, &wanted);
+        Finding {
+            command: Some(command),
+            ..at(kind, problem, &remedy)
+        }
+    };
+    let finding = match (issue.problem, event.effect) {
+        (Problem::Cut, Effect::SpoilsProbe) => at(
+            Kind::FirewallDrops,
+            format!(
+                "Under shunt this rule changes the mark by which this kernel knows the probe of {traffic}, so they are refused."
+            ),
+            &format!(
+                "Have the rule use only bits outside {:#x}, or move it to the forward hook, or run Linux 6.4 or later.",
+                probe::MASK
+            ),
+        ),
+        (Problem::Cut, Effect::Diverts) if event.leg != Leg::Probe => with_accept(
+            Kind::FirewallDiverts,
+            format!(
+                "Under shunt this rule would divert {traffic}, because it sees their backend, {}. So shunt blocks them.",
+                example.backend
+            ),
+        ),
+        (Problem::Cut, _) => {
+            let packets = match (event.leg, example.traffic) {
+                (Leg::Reply, _) => "the replies to ",
+                (Leg::Probe, _) => "the probes of ",
+                (Leg::Request, Traffic::Encrypted) => "on their way from shunt0 to IPsec ",
+                (Leg::Request, _) => "",
+            };
+            let reason = reason(comparison, event, example);
+            let problem = format!("Under shunt this {subject} drops {packets}{traffic}. {reason}");
+            with_accept(Kind::FirewallDrops, problem)
+        }
+        (Problem::Overblocked | Problem::Enforced, _) => at(
+            Kind::FirewallUnclear,
+            format!(
+                "Under kube-proxy this {subject} may or may not stop {traffic}{}. It cannot match under shunt, which therefore blocks them all.",
+                cause_of_doubt(site)
+            ),
+            "Move the rule to prerouting, ahead of destination NAT, or to the output filter. Match the frontend there, and the backend here, by address and port.",
+        ),
+        (Problem::Astray, _) => at(
+            Kind::FirewallDiverts,
+            format!(
+                "This rule marks {traffic} under one proxy alone, and routing or IPsec reads that mark. So shunt blocks them, rather than send them or their replies another way."
+            ),
+            "Set the mark after destination NAT, by what both proxies show there: the client, the device or the backend.",
+        ),
+        (Problem::Unhelped, _) => at(
+            Kind::FirewallDrops,
+            format!(
+                "This rule gives a conntrack helper to {traffic}. Under shunt the further connections that it expects are not translated, so they fail."
+            ),
+            "Publish that server by a hostPort or in the host's network, or give its Service the label service.kubernetes.io/service-proxy-name and a proxy of its own.",
+        ),
+    };
+    finding.stopping_if(issue.is_certain && example.evidence == Evidence::Real)
+}
 
-/// `is_weak` says that the backend is too doubtful to tell what a rule does to it.
-pub fn finding(difference: &Difference, trip: &Trip, mark: u32, is_weak: bool) -> Option<Finding> {
-    let (site, traffic) = (difference.site, describe(trip));
-    let subject = if site.rule.is_some() {
+pub fn enforced(issue: &Issue, example: &Example) -> Enforced {
+    let (event, traffic) = (&issue.event, describe(example));
+    let verb = match (event.effect, event.leg) {
+        (Effect::Marks(_), _) => "steers",
+        (Effect::Untracks, _) => "leaves untranslated",
+        (Effect::Diverts, _) => "diverts",
+        (_, Leg::Reply) => "drops the replies to",
+        _ => "drops",
+    };
+    let condition = match example.traffic {
+        Traffic::Service(Stage::OwnEgress) => " unless it translates them at their socket",
+        Traffic::Service(Stage::ForwardedEgress) => " if that pod was made while no agent ran",
+        _ => "",
+    };
+    Enforced {
+        rule: name(event.site),
+        effect: format!(
+            "Under kube-proxy this {} {verb} {traffic}. shunt blocks them{condition}.",
+            subject(event.site)
+        ),
+    }
+}
+
+pub fn fingerprint(site: Site) -> u32 {
+    let mut hasher = Fnv::default();
+    (site.table.family, &site.table.name, site.chain, site.rule).hash(&mut hasher);
+    hasher.0
+}
+
+fn subject(site: Site) -> &'static str {
+    if site.rule.is_some() {
         "rule"
     } else {
         "policy"
-    };
-    Some(match difference.change {
-        Change::Bypassed { gets_through } => {
-            let effect = if gets_through {
-                "so they get through"
-            } else {
-                "and only a later rule stops them"
-            };
-            let port = trip.backend.port();
-            let condition = if trip.way.evidence == Evidence::Real || port == STAND_IN_PORT {
-                String::new()
-            } else {
-                format!(" if that has a port such as {port}")
-            };
-            let problem = format!(
-                "This {subject} blocks {traffic} under kube-proxy. Under shunt it sees the backend instead, {effect}{condition}."
-            );
-            let finding = at(
-                site,
-                Kind::FirewallBypassed,
-                problem,
-                block(trip.way.purpose),
-            );
-            finding.stopping_if(gets_through)
-        }
-        Change::Cut { .. } if is_weak => return None,
-        Change::Cut {
-            is_reply,
-            accept,
-            is_supposed,
-        } => {
-            let replies = if is_reply { "the replies to " } else { "" };
-            let reason = reason(accept);
-            let problem = format!("Under shunt this {subject} drops {replies}{traffic}. {reason}");
-            let (remedy, matches) = accept_in_place(trip, is_reply, mark);
-            let mut finding = at(site, Kind::FirewallDrops, problem, remedy);
-            finding.command = Some(command(site, &matches));
-            finding.stopping_if(!is_supposed && trip.way.evidence == Evidence::Real)
-        }
-        Change::Diverted { under_shunt: true } => at(
-            site,
-            Kind::FirewallDiverts,
-            format!(
-                "Under shunt this rule diverts {traffic}, because it sees their backend, {}.",
-                trip.backend
-            ),
-            "Have the rule match only the addresses that it is meant for.",
-        ),
-        Change::Diverted { under_shunt: false } => at(
-            site,
-            Kind::FirewallDiverts,
-            format!(
-                "This rule diverts {traffic} under kube-proxy. Under shunt they reach the Service."
-            ),
-            "Give the Service or the rule another address or port.",
-        ),
-        Change::Unclear => unclear(site, &format!("It meets {traffic}")),
-    })
-}
-
-pub fn unclear(site: Site, circumstance: &str) -> Finding {
-    let doubts = site.rule.iter().flat_map(|rule| &rule.doubts);
-    let doubt = doubts
-        .filter(|it| it.may_read_destination)
-        .map(|it| it.what.as_str())
-        .next();
-    at(
-        site,
-        Kind::FirewallUnclear,
-        format!(
-            "What this rule does cannot be worked out{}. {circumstance}, with the frontend as their destination under kube-proxy and with the backend under shunt.",
-            doubt.map_or(String::new(), |what| format!(", because of {what}")),
-        ),
-        "Check that it does not depend on a Service's address or port, and acknowledge this.",
-    )
-}
-
-fn at(site: Site, kind: Kind, problem: String, remedy: impl Into<String>) -> Finding {
-    let mut fingerprint = Fnv::default();
-    (site.table.family, &site.table.name, site.chain, site.rule).hash(&mut fingerprint);
-    let detail = format!("{:08x}", fingerprint.finish());
-    Finding {
-        rule: Some(name(site)),
-        ..Finding::about(kind, &detail, problem, remedy)
     }
+}
+
+fn cause_of_doubt(site: Site) -> String {
+    let mut doubts = site.rule.iter().flat_map(|rule| &rule.doubts);
+    (doubts.next()).map_or(String::new(), |doubt| {
+        format!(", because of {}", doubt.what)
+    })
 }
 
 fn name(site: Site) -> RuleName {
@@ -122,9 +149,8 @@ fn name(site: Site) -> RuleName {
     }
 }
 
-fn describe(trip: &Trip) -> String {
-    let (way, client) = (&trip.way, trip.client);
-    let target = match way.purpose {
+fn describe(example: &Example) -> String {
+    let target = match example.purpose {
         Purpose::ClusterIp => "the ClusterIP ",
         Purpose::NodePort => "the NodePort ",
         Purpose::ExternalIp => "the externalIP ",
@@ -132,30 +158,25 @@ fn describe(trip: &Trip) -> String {
         Purpose::HealthCheck => "the health check port ",
         Purpose::Direct => "",
     };
-    let origin = match way.origin {
-        Origin::Outside | Origin::Aside => format!("{client} on {}", way.entrance.name),
-        Origin::Pod => format!("the pod {client}"),
-        Origin::Node => "the node itself".into(),
+    let (client, protocol, frontend) = (example.client, example.protocol, example.frontend);
+    let origin = match (example.origin, example.uid) {
+        (Origin::Outside | Origin::Aside, _) => format!("{client} on {}", example.entrance),
+        (Origin::Pod, _) => format!("the pod {client}"),
+        (Origin::Node, 0) => "the node itself".into(),
+        (Origin::Node, uid) => format!("the node's user {uid}"),
     };
-    let (protocol, frontend) = (way.protocol, trip.frontend);
     format!("requests such as {protocol} from {origin} to {target}{frontend}")
 }
 
-fn block(purpose: Purpose) -> &'static str {
-    match purpose {
-        Purpose::NodePort => {
-            "Let only the wanted clients use NodePorts, with --nodeport-source-ranges. If they may not use all of them, guard the backends with a NetworkPolicy and acknowledge this."
-        }
-        Purpose::LoadBalancer => {
-            "Give the Service loadBalancerSourceRanges with the wanted clients."
-        }
-        _ => {
-            "Have the rule match the backends' addresses too, or guard them with a NetworkPolicy and acknowledge this."
-        }
-    }
-}
-
-fn reason(accept: Option<Site>) -> String {
+/// What lets them pass the same hooked chain under kube-proxy.
+fn reason(comparison: &Comparison, drop: &Event, example: &Example) -> String {
+    let has_example = |flows| (comparison.space).complete(flows, &mut example.values.0.clone());
+    let accept = comparison.kube_proxy.events.iter().find(|it| {
+        (it.effect, it.leg) == (Effect::Accepts, drop.leg)
+            && std::ptr::eq(it.site.base, drop.site.base)
+            && has_example(it.flows)
+    });
+    let accept = accept.map(|it| it.site);
     let chain = accept.and_then(|site| site.rule?.targets().find(|chain| is_kube_proxys(chain)));
     match (chain, accept) {
         (Some(chain), _) => {
@@ -165,83 +186,11 @@ fn reason(accept: Option<Site>) -> String {
             "Under kube-proxy they are accepted by {}, which no longer matches.",
             name(site)
         ),
-        (None, None) => "Under kube-proxy in iptables mode, they would pass.".into(),
-    }
-}
-
-/// The remedy, and its rule's matches for nft and for iptables.
-fn accept_in_place(trip: &Trip, is_reply: bool, mark: u32) -> (String, [String; 2]) {
-    let (what, matches) = if is_reply {
-        let matches = [
-            "ct state established,related",
-            "-m conntrack --ctstate RELATED,ESTABLISHED",
-        ];
-        ("Accept replies", matches.map(Into::into))
-    } else if trip.way.origin == Origin::Node {
-        let matches = ["oifname shunt0", "-o shunt0"];
-        (
-            "Accept what the node sends to ClusterIPs",
-            matches.map(Into::into),
-        )
-    } else if !trip.way.purpose.is_translated() {
-        let port = trip.frontend.port();
-        let matches = [
-            format!("tcp dport {port}"),
-            format!("-p tcp --dport {port}"),
-        ];
-        ("Accept each port that is needed", matches)
-    } else {
-        let bits = if mark == 0 { SUGGESTED_MARK } else { mark };
-        let matches = [
-            format!("meta mark and {bits:#x} == {bits:#x}"),
-            format!("-m mark --mark {bits:#x}/{bits:#x}"),
-        ];
-        if mark == 0 {
-            let remedy = format!(
-                "Give shunt --request-mark={bits:#x}, and accept that mark in the firewall's lasting configuration."
-            );
-            return (remedy, matches);
+        (None, None) if has_example(comparison.kube_proxy.supposed) => {
+            "Under kube-proxy in iptables mode, they would pass.".into()
         }
-        ("Accept the mark that shunt gives to requests", matches)
-    };
-    (
-        format!("{what}, in the firewall's lasting configuration."),
-        matches,
-    )
-}
-
-/// Puts an accept right ahead of the drop, so that the rules before it still decide first.
-fn command(site: Site, [nft, iptables]: &[String; 2]) -> String {
-    let (family, table, chain) = (
-        site.table.family,
-        quoted(&site.table.name),
-        quoted(site.chain),
-    );
-    let backend = match site.table.language {
-        Language::Nftables => {
-            return match site.rule.and_then(|rule| rule.handle) {
-                Some(handle) => format!(
-                    "nft insert rule {family} {table} {chain} position {handle} {nft} accept"
-                ),
-                None => format!("nft add rule {family} {table} {chain} {nft} accept"),
-            };
-        }
-        Language::IptablesNft => "nft",
-        Language::IptablesLegacy => "legacy",
-    };
-    let place = match site.rule {
-        Some(Rule { number, .. }) => format!("-I {chain} {number}"),
-        None => format!("-A {chain}"),
-    };
-    format!("{family}tables-{backend} -t {table} {place} {iptables} -j ACCEPT")
-}
-
-/// For a shell.
-fn quoted(name: &str) -> Cow<'_, str> {
-    if (name.chars()).all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it)) {
-        return name.into();
+        (None, None) => "Under kube-proxy they pass.".into(),
     }
-    format!("'{}'", name.replace('\'', r"'\''")).into()
 }
 
 /// FNV-1a. The standard library's hash may change with the compiler.
@@ -262,16 +211,5 @@ impl Hasher for Fnv {
 
     fn finish(&self) -> u64 {
         self.0.into()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_chains_name_cannot_add_to_a_command() {
-        assert_eq!(quoted("DOCKER-USER"), "DOCKER-USER");
-        assert_eq!(quoted("a';$(b)"), r"'a'\'';$(b)'");
     }
 }

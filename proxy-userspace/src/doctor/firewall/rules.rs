@@ -19,6 +19,16 @@ pub struct Firewall {
 }
 
 impl Firewall {
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        (self.tables.iter()).flat_map(|table| table.chains.values().flatten())
+    }
+
+    pub fn has(&self, verdict: &Verdict) -> bool {
+        self.rules()
+            .flat_map(Rule::verdicts)
+            .any(|it| it == verdict)
+    }
+
     pub fn bases(&self) -> impl Iterator<Item = (&Table, &BaseChain)> {
         (self.tables.iter()).flat_map(|table| table.bases.iter().map(move |base| (table, base)))
     }
@@ -74,11 +84,6 @@ impl Table {
         (self.reachable(chain).into_iter()).flat_map(|chain| self.rules(chain))
     }
 
-    pub fn can_drop(&self) -> bool {
-        let mut verdicts = self.chains.values().flatten().flat_map(Rule::verdicts);
-        self.bases.iter().any(|base| base.drops) || verdicts.any(|it| *it == Verdict::Drop)
-    }
-
     /// Whether that chain itself has a jump to `target`.
     pub fn jumps(&self, chain: &str, target: &str) -> bool {
         let mut rules = self.rules(chain).iter();
@@ -120,7 +125,7 @@ impl BaseChain {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
     Ingress,
-    /// Any of a bridge's own. No packet is walked through these.
+    /// Any of a bridge's own. Probes cross these, so no packet is walked through them.
     Bridge,
     Prerouting,
     Input,
@@ -178,15 +183,61 @@ impl Rule {
         })
     }
 
+    /// Its tests and verdict maps.
+    pub fn lookups(&self) -> impl Iterator<Item = (&[Operand], &Set)> {
+        let maps = self.actions.iter().filter_map(|action| match action {
+            Action::Dispatch(operands, set) => Some((&operands[..], &**set)),
+            _ => None,
+        });
+        (self
+            .tests
+            .iter()
+            .map(|test| (&test.operands[..], &*test.set)))
+        .chain(maps)
+    }
+
     /// All that it reads of a packet.
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {
-        let of_actions = self.actions.iter().flat_map(|action| match action {
-            Action::Dispatch(operands, _) => &operands[..],
-            Action::Mark { value, .. } => std::slice::from_ref(value),
-            _ => &[],
+        let copied = self.actions.iter().filter_map(|action| match action {
+            Action::Mark { value, .. } => Some(value),
+            _ => None,
         });
-        let tested = self.tests.iter().flat_map(|test| &test.operands);
-        tested.chain(of_actions)
+        self.lookups()
+            .flat_map(|(operands, _)| operands)
+            .chain(copied)
+    }
+
+    /// Whether it reads what only conntrack's NAT would tell it.
+    pub fn reads_translation(&self) -> bool {
+        const NAT_STATES: u128 = 0xc0;
+        self.operands().any(|it| match it.field {
+            Field::XtState => it.mask & NAT_STATES != 0,
+            field => matches!(
+                field,
+                Field::CtStatus
+                    | Field::OriginalDestination
+                    | Field::OriginalPort
+                    | Field::ReplySource
+                    | Field::ReplyPort
+            ),
+        })
+    }
+
+    /// Whether it can do more than accept a packet, or masquerade it.
+    pub fn interferes(&self) -> bool {
+        let is_plain = |it: &Action| {
+            matches!(
+                it,
+                Action::Decide(_) | Action::Dispatch(..) | Action::Masquerade
+            )
+        };
+        let stops = |it: &Verdict| matches!(it, Verdict::Drop | Verdict::Divert | Verdict::Queue);
+        !self.actions.iter().all(is_plain) || self.verdicts().any(stops)
+    }
+
+    pub fn read_bits(&self, mark: Field) -> u128 {
+        let operands = self.operands().filter(|it| it.field == mark);
+        operands.fold(0, |all, it| all | it.mask << it.shift) & all_ones(4)
     }
 
     pub fn may_read_destination(&self) -> bool {
@@ -239,6 +290,11 @@ impl Rule {
             what: what.into(),
             may_read_destination,
         });
+    }
+
+    pub fn masquerade(&mut self) {
+        self.actions.push(Action::Masquerade);
+        self.decide(Verdict::Accept);
     }
 
     pub fn decide(&mut self, verdict: Verdict) {
@@ -434,6 +490,8 @@ pub enum Action {
     Scramble(Field),
     /// Conntrack gets a helper, which expects further flows.
     Help,
+    /// Source NAT of any kind.
+    Masquerade,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

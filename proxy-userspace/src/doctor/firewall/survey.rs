@@ -1,390 +1,393 @@
-//! Which trips to take: every kind of client to every frontend, but only one for each region.
+//! Finding, for each issue, one of the node's clients and one of the cluster's frontends that it affects.
 
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashMap},
-    mem,
     net::{IpAddr, SocketAddr},
-    ops::RangeInclusive,
     rc::Rc,
 };
 
+use anyhow::ensure;
 use ipnet::IpNet;
-use proxy_common::Protocol;
+use proxy_common::{
+    Protocol,
+    blocks::{Facts, Stage},
+};
 
 use super::{
-    compare::{Change, Difference, compare},
-    report,
-    rules::{BaseChain, Firewall, Hook, Span},
-    trip::{
-        Evidence, Origin, Purpose, Region, STAND_IN_PORT, Trip, Variable, Way, address, number,
-    },
-    walk::{Notes, Proxy},
+    Question, Scene,
+    bdd::Bdd,
+    issues::{Issue, Problem},
+    report::fingerprint,
+    space::{CLIENT_PORT, Party, Space, Variable},
+    walk::Traffic,
 };
-use crate::{
-    doctor::{
-        Finding, Setup,
-        frontends::Frontend,
-        network::{Device, NOWHERE, Network},
-    },
-    model::ProxyMode,
-    plan::IpFamily,
+use crate::doctor::{
+    frontends::{Frontend, Purpose},
+    network::{address, global_ranges, number, span},
 };
 
-pub struct Survey<'a> {
-    firewall: &'a Firewall,
-    network: &'a Network,
-    setup: &'a Setup,
-    clients: Vec<Client<'a>>,
-    /// The addresses that outside clients can have, by their entrance.
-    outsiders: HashMap<&'a Device, Vec<Span>>,
-    /// For ports that have no backend now, and may get one.
-    stand_ins: Vec<(SocketAddr, Evidence)>,
-    node_port_clients: Option<Rc<[IpNet]>>,
-    covered: HashMap<(Way<'a>, IpAddr), Vec<Region>>,
-    findings: BTreeMap<String, (Rank, Finding)>,
-    steps: u64,
+/// Of a backend that is made up: one that no rule is likely to name.
+const STAND_IN_PORT: u16 = 48_213;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    Node,
+    /// From outside, by a device that is no uplink.
+    Aside,
+    Pod,
+    Outside,
 }
 
-#[derive(Clone, Copy)]
-struct Client<'a> {
+/// How far the backend is made up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Evidence {
+    /// Not even its range is known.
+    Invented,
+    /// It is where a pod could be.
+    Likely,
+    Real,
+}
+
+/// One flow.
+pub struct Example {
+    pub traffic: Traffic,
+    pub origin: Origin,
+    pub purpose: Purpose,
+    pub evidence: Evidence,
+    pub protocol: Protocol,
+    pub client: IpAddr,
+    /// Empty for the node's own.
+    pub entrance: String,
+    pub uid: u128,
+    pub frontend: SocketAddr,
+    pub backend: SocketAddr,
+    /// All of its facts.
+    pub values: Values,
+}
+
+/// For each bit of the facts. `None` leaves it open.
+#[derive(Clone)]
+pub struct Values(pub Vec<Option<bool>>);
+
+impl Values {
+    fn set(&mut self, variable: Variable, value: impl Into<u128>) {
+        let value = value.into();
+        for (bit, place) in variable.places().enumerate() {
+            self.0[place as usize] = Some(value >> bit & 1 != 0);
+        }
+    }
+
+    fn get(&self, variable: Variable) -> u128 {
+        let bits = variable
+            .places()
+            .map(|it| self.0[it as usize] == Some(true));
+        bits.enumerate()
+            .map(|(place, bit)| u128::from(bit) << place)
+            .sum()
+    }
+}
+
+struct Clients {
     origin: Origin,
-    device: &'a Device,
-    /// Of a bridge.
-    port: Option<&'a Device>,
-    /// Unspecified for any.
-    address: IpAddr,
-    /// Where it dials NodePorts.
+    flows: Bdd,
+    /// Where they dial NodePorts.
     node_address: Option<IpAddr>,
 }
 
-impl<'a> Survey<'a> {
-    pub fn new(firewall: &'a Firewall, network: &'a Network, setup: &'a Setup) -> Self {
-        let family = firewall.family;
-        let of_family = |ranges: &[IpNet]| {
-            let ranges = ranges.iter().copied();
-            ranges
-                .filter(|it| IpFamily::of(it.addr()) == family)
-                .collect()
-        };
-        let pods = network.local_pods().map(|(pod, _)| pod).take(1);
+/// The gravest case is shown, and among equals the plainest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    evidence: Evidence,
+    is_certain: bool,
+    origin: Origin,
+    is_to_a_node_port: bool,
+    lowness: Reverse<(Protocol, SocketAddr)>,
+}
+
+pub struct Survey<'a, 's> {
+    scene: &'s Scene<'a>,
+    space: &'s Space<'a>,
+    traffic: Traffic,
+    question: Question,
+    /// With the fingerprint of each one's rule.
+    issues: Vec<(Issue<'a>, u32)>,
+    affected: Bdd,
+    clients: Vec<Clients>,
+    /// For ports that have no backend now, and may get one.
+    stand_ins: Vec<(SocketAddr, Evidence)>,
+    admitted: HashMap<Rc<[IpNet]>, Bdd>,
+    found: BTreeMap<u32, (Rank, Issue<'a>, Example)>,
+}
+
+impl<'a, 's> Survey<'a, 's> {
+    pub fn new(
+        scene: &'s Scene<'a>,
+        space: &'s Space<'a>,
+        traffic: Traffic,
+        issues: Vec<Issue<'a>>,
+        question: Question,
+    ) -> Self {
+        let network = scene.network;
+        let local = network.local_pods().next().map(|(pod, _)| pod);
+        let pods = local.into_iter().chain(network.remote_pod());
         let mut stand_ins: Vec<_> = pods.map(|pod| (pod, Evidence::Likely)).collect();
-        stand_ins.push(match network.remote_pod() {
-            Some(pod) => (pod, Evidence::Likely),
-            None => (network.stranger(), Evidence::Invented),
-        });
+        if stand_ins.is_empty() {
+            stand_ins.push((network.stranger(), Evidence::Invented));
+        }
         let with_port = |(address, evidence)| (SocketAddr::new(address, STAND_IN_PORT), evidence);
-        let ranges = &setup.node_port_clients;
-        let clients = if can_interfere(firewall) {
-            clients(firewall, network, setup)
-        } else {
-            Vec::new()
-        };
-        let mut outsiders = HashMap::new();
-        for &Client { device, .. } in clients.iter().filter(|it| it.address.is_unspecified()) {
-            (outsiders.entry(device)).or_insert_with(|| network.clients_by(device));
-        }
         Self {
-            firewall,
-            network,
-            setup,
-            clients,
-            outsiders,
+            scene,
+            space,
+            traffic,
+            question,
+            affected: space.any(issues.iter().map(|it| it.flows)),
+            issues: issues
+                .into_iter()
+                .map(|it| (it, fingerprint(it.event.site)))
+                .collect(),
+            clients: clients(scene, space, traffic),
             stand_ins: stand_ins.into_iter().map(with_port).collect(),
-            node_port_clients: (!ranges.is_empty()).then(|| of_family(ranges)),
-            covered: HashMap::new(),
-            findings: BTreeMap::new(),
-            steps: 0,
+            admitted: HashMap::new(),
+            found: BTreeMap::new(),
         }
     }
 
-    /// Whether any frontend could lead to a finding.
-    pub fn is_needed(&self) -> bool {
-        !self.clients.is_empty()
+    pub fn add(&mut self, frontend: &Frontend) {
+        self.add_among(frontend, None);
     }
 
-    /// Returns the last port that has the same fate.
-    pub fn add(&mut self, frontend: &Frontend) -> u16 {
-        // shunt leaves it to the node, as for NodeLocal DNSCache.
-        if frontend.purpose == Purpose::ClusterIp && self.network.holds(frontend.address.ip()) {
-            return u16::MAX;
+    /// Adds what no Service has today, and gives one issue for each rule.
+    pub fn finish(mut self) -> anyhow::Result<impl Iterator<Item = (Issue<'a>, Example)>> {
+        let (family, setup) = (self.scene.network.family, self.scene.setup);
+        if let Some(ports) = setup.focus.node_ports(family, &setup.node_ports) {
+            let range = ((*ports.start()).into(), (*ports.end()).into());
+            let ports = self.space.among(Variable::FRONTEND_PORT, [range]);
+            for protocol in [Protocol::Tcp, Protocol::Udp] {
+                let address = SocketAddr::new(family.unspecified(), u16::MAX);
+                self.add_among(
+                    &Frontend::bare(Purpose::NodePort, address, protocol),
+                    Some(ports),
+                );
+            }
+        }
+        if setup.focus.is_on_everything() {
+            let stranger = SocketAddr::new(self.scene.network.stranger(), 443);
+            self.add(&Frontend::bare(Purpose::Direct, stranger, Protocol::Tcp));
+        }
+        ensure!(!self.space.is_spent(), "they tell too many flows apart");
+        Ok(self
+            .found
+            .into_values()
+            .map(|(_, issue, example)| (issue, example)))
+    }
+
+    /// With `ports`, any of those stands for the frontend's.
+    fn add_among(&mut self, frontend: &Frontend, ports: Option<Bdd>) {
+        let (network, purpose) = (self.scene.network, frontend.purpose);
+        let is_wanted = match purpose {
+            Purpose::HealthCheck => self.traffic == Traffic::HealthCheck,
+            Purpose::Direct => self.traffic == Traffic::Direct,
+            // shunt leaves it to the node, as for NodeLocal DNSCache.
+            Purpose::ClusterIp if network.holds(frontend.address.ip()) => false,
+            _ => self.traffic.is_translated(),
+        };
+        if !is_wanted {
+            return;
         }
         let real = frontend.backends.iter().flatten();
         let mut backends: Vec<_> = real.map(|&it| (it, Evidence::Real)).collect();
         if backends.is_empty() {
             backends.clone_from(&self.stand_ins);
         }
-        let mut last = u128::MAX;
-        for client in self.clients.clone() {
+        let among = self
+            .space
+            .and(self.admitted(frontend), ports.unwrap_or(Bdd::ALL));
+        for at in 0..self.clients.len() {
             for &backend in &backends {
-                if let Some(trip) = self.trip(client, frontend, backend) {
-                    last = last.min(self.cover(trip).span(Variable::FrontendPort).1);
+                if let Some(example) =
+                    self.example(&self.clients[at], frontend, backend, ports.is_some())
+                {
+                    self.try_out(&example, self.space.and(self.clients[at].flows, among));
                 }
             }
         }
-        last.try_into().unwrap_or(u16::MAX)
     }
 
-    /// Adds what no Service has today. The error is that there were too many cases.
-    pub fn finish(mut self) -> (Vec<Finding>, anyhow::Result<()>) {
-        // However many Services there are, these get a budget of their own.
-        let for_services = mem::take(&mut self.steps);
-        let (family, setup) = (self.firewall.family, self.setup);
-        if let Some(ports) = setup.focus.node_ports(family, &setup.node_ports) {
-            self.add_node_ports(&ports);
-        }
-        if setup.focus.is_on_everything() {
-            let stranger = SocketAddr::new(self.network.stranger(), 443);
-            self.add(&Frontend::bare(Purpose::Direct, stranger, Protocol::Tcp));
-        }
-
-        let outcome = if Notes::after(for_services.max(self.steps)).is_spent() {
-            Err(anyhow::anyhow!(
-                "they tell too many clients and ports apart"
-            ))
-        } else {
-            Ok(())
+    fn admitted(&mut self, frontend: &Frontend) -> Bdd {
+        let (space, for_node_ports) = (self.space, &self.scene.setup.node_port_clients);
+        let ranges = match (frontend.purpose, &frontend.clients) {
+            (Purpose::NodePort, _) if !for_node_ports.is_empty() => for_node_ports[..].into(),
+            (_, Some(ranges)) => ranges.clone(),
+            _ => return Bdd::ALL,
         };
-        let findings = self.findings.into_values().map(|(_, finding)| finding);
-        (findings.collect(), outcome)
-    }
-
-    fn add_node_ports(&mut self, ports: &RangeInclusive<u16>) {
-        for protocol in [Protocol::Tcp, Protocol::Udp] {
-            let mut next = Some(*ports.start());
-            while let Some(port) = next.filter(|port| ports.contains(port)) {
-                let address = SocketAddr::new(self.firewall.family.unspecified(), port);
-                next = (self.add(&Frontend::bare(Purpose::NodePort, address, protocol)))
-                    .checked_add(1);
-            }
-        }
-    }
-
-    /// `None` if that client does not dial that frontend.
-    fn trip(
-        &self,
-        client: Client<'a>,
-        frontend: &Frontend,
-        (mut backend, mut evidence): (SocketAddr, Evidence),
-    ) -> Option<Trip<'a>> {
-        let (mut origin, purpose, mut dialled) =
-            (client.origin, frontend.purpose, frontend.address);
-        match (origin, purpose) {
-            (Origin::Node, Purpose::ClusterIp)
-            | (Origin::Pod, Purpose::Direct)
-            | (Origin::Outside, Purpose::HealthCheck) => {}
-            (Origin::Node, _) | (_, Purpose::Direct | Purpose::HealthCheck) => return None,
-            _ => {}
-        }
-        if dialled.ip().is_unspecified() {
-            let mut node_address = client.node_address;
-            // It can dial the address of another uplink, though nothing is likely to depend on that.
-            if node_address.is_none() && origin == Origin::Outside {
-                node_address = self.clients.iter().find_map(|it| it.node_address);
-                origin = Origin::Aside;
-            }
-            dialled.set_ip(node_address?);
-        }
-        if !purpose.is_translated() {
-            (backend, evidence) = (dialled, Evidence::Real);
-        }
-        let way = Way {
-            origin,
-            purpose,
-            protocol: frontend.protocol,
-            entrance: client.device,
-            port: client.port,
-            exit: if self.network.holds(backend.ip()) {
-                None
-            } else {
-                Some(self.network.route(backend.ip()).unwrap_or(&NOWHERE))
-            },
-            is_frontend_local: self.network.holds(dialled.ip()),
-            masquerades: match purpose {
-                Purpose::HealthCheck | Purpose::Direct => false,
-                Purpose::ClusterIp => origin != Origin::Pod || self.setup.masquerade_all,
-                _ => !frontend.is_local,
-            },
-            admitted: match purpose {
-                Purpose::NodePort => self.node_port_clients.clone(),
-                _ => frontend.clients.clone(),
-            },
-            evidence,
-        };
-        Some(Trip {
-            way,
-            client: client.address,
-            frontend: dialled,
-            backend,
+        *self.admitted.entry(ranges).or_insert_with_key(|ranges| {
+            let ranges = ranges
+                .iter()
+                .filter(|it| it.addr().is_ipv4() == frontend.address.is_ipv4());
+            space.among(space.address(Party::Client), ranges.map(|&it| span(it)))
         })
     }
 
-    /// Takes the trip unless a like one has been taken, and returns the region of those.
-    fn cover(&mut self, mut trip: Trip<'a>) -> Region {
-        let key = (trip.way.clone(), trip.client);
-        let known = self.covered.get(&key).map_or(&[][..], Vec::as_slice);
-        self.steps += known.len() as u64;
-        let mut notes = Notes::after(self.steps);
-        if notes.is_spent() {
-            return Region::ALL;
-        }
-        let values = trip.values();
-        if let Some(&region) = known.iter().find(|region| region.contains(values)) {
-            return region;
-        }
-        if trip.client.is_unspecified() {
-            let mut next = self.client_from(trip.way.entrance, 0);
-            while let Some(client) = next.filter(|_| !notes.is_spent()) {
-                trip.client = client;
-                self.take(&trip, &mut notes);
-                let last = notes.region.span(Variable::Client).1;
-                notes.region.forget(Variable::Client);
-                next = (last.checked_add(1)).and_then(|it| self.client_from(trip.way.entrance, it));
-            }
-        } else {
-            self.take(&trip, &mut notes);
-            notes.region.forget(Variable::Client);
-        }
-        self.steps = notes.steps;
-        if !notes.is_spent() {
-            self.covered.entry(key).or_default().push(notes.region);
-        }
-        notes.region
-    }
-
-    /// The lowest outside client of that device, from `first` on.
-    fn client_from(&self, device: &Device, first: u128) -> Option<IpAddr> {
-        let spans = self.outsiders.get(device)?;
-        let (start, _) = spans.get(spans.partition_point(|&(_, last)| last < first))?;
-        address(self.firewall.family, first.max(*start))
-    }
-
-    fn take(&mut self, trip: &Trip<'a>, notes: &mut Notes<'a>) {
-        let before = match self.setup.mode {
-            ProxyMode::Ipvs => Proxy::Ipvs,
-            ProxyMode::Iptables | ProxyMode::Nftables => Proxy::Netfilter,
+    /// Still without its client. `None` if such clients do not dial that frontend.
+    fn example(
+        &self,
+        clients: &Clients,
+        frontend: &Frontend,
+        (mut backend, mut evidence): (SocketAddr, Evidence),
+        is_port_open: bool,
+    ) -> Option<Example> {
+        let (network, space) = (self.scene.network, self.space);
+        let (origin, purpose, mut dialled) = (clients.origin, frontend.purpose, frontend.address);
+        let is_expected = match (origin, purpose) {
+            (Origin::Outside, Purpose::ClusterIp | Purpose::Direct) | (Origin::Aside, _) => false,
+            (origin, Purpose::HealthCheck) => origin == Origin::Outside,
+            _ => true,
         };
-        let mark = self.setup.mark;
-        let proxies = [before, Proxy::Shunt { mark }];
-        let comparison = compare(self.firewall, trip, proxies, notes);
-        self.report(&comparison.differences, trip, notes);
-        if trip.way.evidence == Evidence::Real {
+        if !is_expected && self.question == Question::Findings {
+            return None;
+        }
+        if dialled.ip().is_unspecified() {
+            dialled.set_ip(clients.node_address?);
+        }
+        if !self.traffic.is_translated() {
+            (backend, evidence) = (dialled, Evidence::Real);
+        }
+        let mut values = Values(vec![None; Facts::BITS]);
+        values.set(Variable::PROTOCOL, frontend.protocol as u8);
+        values.set(Variable::CLIENT_PORT, CLIENT_PORT);
+        values.set(
+            Variable::MASQUERADES,
+            match purpose {
+                Purpose::ClusterIp => origin != Origin::Pod || self.scene.setup.masquerade_all,
+                _ => !frontend.is_local || origin == Origin::Node,
+            },
+        );
+        values.set(Variable::IS_FRONTEND_LOCAL, network.holds(dialled.ip()));
+        values.set(Variable::IS_BACKEND_LOCAL, network.holds(backend.ip()));
+        values.set(
+            Variable::OUT_DEVICE,
+            network.route(backend.ip()).map_or(0, |it| it.index),
+        );
+        values.set(space.address(Party::Frontend), number(dialled.ip()));
+        values.set(space.address(Party::Backend), number(backend.ip()));
+        values.set(Variable::BACKEND_PORT, backend.port());
+        if !is_port_open {
+            values.set(Variable::FRONTEND_PORT, dialled.port());
+        }
+        Some(Example {
+            traffic: self.traffic,
+            origin,
+            purpose,
+            evidence,
+            protocol: frontend.protocol,
+            client: network.stranger(),
+            entrance: String::new(),
+            uid: 0,
+            frontend: dialled,
+            backend,
+            values,
+        })
+    }
+
+    fn try_out(&mut self, example: &Example, clients: Bdd) {
+        let space = self.space;
+        let completed = |flows, mut values: Values| {
+            let flows = space.remember(("clients", flows, clients), || space.and(flows, clients));
+            space.complete(flows, &mut values.0).then_some(values)
+        };
+        if completed(self.affected, example.values.clone()).is_none() {
             return;
         }
-        // A list of allowed ports blocks the stand-in too, but not a backend that has one of them.
-        let (first, last) = notes.region.span(Variable::BackendPort);
-        let mut next = comparison.is_blocked_early.then_some(1_u16);
-        while let Some(port) = next.filter(|_| !notes.is_spent()) {
-            let mut end = last;
-            if !(first..=last).contains(&port.into()) {
-                let mut trip = trip.clone();
-                trip.backend.set_port(port);
-                notes.region.forget(Variable::BackendPort);
-                let mut differences = compare(self.firewall, &trip, proxies, notes).differences;
-                differences.retain(|it| matches!(it.change, Change::Bypassed { .. }));
-                self.report(&differences, &trip, notes);
-                end = notes.region.span(Variable::BackendPort).1;
+        for &(issue, rule) in &self.issues {
+            let rank = Rank {
+                evidence: example.evidence,
+                is_certain: issue.is_certain,
+                origin: example.origin,
+                is_to_a_node_port: example.purpose == Purpose::NodePort,
+                lowness: Reverse((example.protocol, example.frontend)),
+            };
+            // What a rule does to a backend that is quite unknown cannot be told.
+            if self.found.get(&rule).is_some_and(|known| known.0 >= rank)
+                || (example.evidence == Evidence::Invented && issue.problem == Problem::Astray)
+            {
+                continue;
             }
-            next = end.saturating_add(1).try_into().ok();
-        }
-        notes.region.forget(Variable::BackendPort);
-    }
-
-    fn report(&mut self, differences: &[Difference], trip: &Trip, notes: &mut Notes) {
-        if differences.is_empty() || notes.is_spent() {
-            return;
-        }
-        let mut trip = trip.clone();
-        if matches!(trip.way.origin, Origin::Outside | Origin::Aside) {
-            notes.steps += self.network.route_count() as u64;
-            let alike = (number(trip.client), notes.region.span(Variable::Client).1);
-            let mut examples = self.network.examples(trip.way.entrance, alike);
-            // Source ranges may admit a load balancer's own address, but only the node dials from it.
-            match examples.find(|&client| client != trip.frontend.ip()) {
-                Some(example) => trip.client = example,
-                None => return,
-            }
-        }
-        // The node's own pods are better evidence.
-        let is_weak = trip.way.evidence == Evidence::Invented && self.stand_ins.len() > 1;
-        for difference in differences {
-            if let Some(finding) = report::finding(difference, &trip, self.setup.mark, is_weak) {
-                self.keep(&trip, finding);
+            let mut of_a_stranger = example.values.clone();
+            of_a_stranger.set(space.address(Party::Client), number(example.client));
+            let found = completed(issue.flows, of_a_stranger);
+            if let Some(values) = found.or_else(|| completed(issue.flows, example.values.clone())) {
+                self.found
+                    .insert(rule, (rank, issue, self.whole(example, values)));
             }
         }
     }
 
-    /// Of a rule's findings the gravest, and among equals the one with the plainest example.
-    fn keep(&mut self, trip: &Trip, finding: Finding) {
-        let rank = Rank {
-            stops: finding.stops,
-            evidence: trip.way.evidence,
-            is_from_outside: trip.way.origin == Origin::Outside,
-            is_from_a_stranger: trip.client == self.network.stranger(),
-            is_to_a_node_port: trip.way.purpose == Purpose::NodePort,
-            lowness: Reverse((trip.way.protocol, trip.frontend)),
-        };
-        let known = self.findings.get(&finding.id);
-        if known.is_none_or(|(known, _)| rank > *known) {
-            self.findings.insert(finding.id.clone(), (rank, finding));
+    fn whole(&self, example: &Example, mut values: Values) -> Example {
+        values
+            .0
+            .iter_mut()
+            .for_each(|it| _ = it.get_or_insert(false));
+        let network = self.scene.network;
+        let client = values.get(self.space.address(Party::Client));
+        let entrance = values.get(Variable::IN_DEVICE).try_into().ok();
+        let port = values.get(Variable::FRONTEND_PORT).try_into();
+        Example {
+            client: address(network.family, client).unwrap_or(example.client),
+            entrance: (entrance.and_then(|it| network.device(it)))
+                .map_or_else(String::new, |it| it.name.clone()),
+            uid: values.get(Variable::UID),
+            frontend: SocketAddr::new(example.frontend.ip(), port.unwrap_or(0)),
+            values,
+            ..*example
         }
     }
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-#[expect(clippy::struct_excessive_bools, reason = "they are compared in turn")]
-struct Rank {
-    stops: bool,
-    evidence: Evidence,
-    is_from_outside: bool,
-    is_from_a_stranger: bool,
-    is_to_a_node_port: bool,
-    lowness: Reverse<(Protocol, SocketAddr)>,
-}
-
-fn can_interfere(firewall: &Firewall) -> bool {
-    let is_early = |base: &BaseChain| base.hook <= Hook::Prerouting;
-    (firewall.tables.iter()).any(|table| table.can_drop() || table.bases.iter().any(is_early))
-}
-
-fn clients<'a>(firewall: &Firewall, network: &'a Network, setup: &Setup) -> Vec<Client<'a>> {
-    let has_node_ports =
-        |address: IpAddr, device: &Device| setup.has_node_ports(address, network.is_uplink(device));
-    let outside = network.entrances().map(|(address, device)| Client {
+fn clients(scene: &Scene, space: &Space, traffic: Traffic) -> Vec<Clients> {
+    let (network, client) = (scene.network, space.address(Party::Client));
+    let node_address = |address, device| {
+        let has_them = scene
+            .setup
+            .has_node_ports(address, network.is_uplink(device));
+        has_them.then_some(address)
+    };
+    let first_address = network
+        .entrances()
+        .find_map(|(it, device)| node_address(it, device));
+    let inside = |origin, flows| Clients {
+        origin,
+        flows,
+        node_address: first_address,
+    };
+    if traffic.is_own() {
+        let own = network.entrances().take(1);
+        return own
+            .map(|(it, _)| inside(Origin::Node, space.equals(client, number(it))))
+            .collect();
+    }
+    let by = |index: u32, clients| space.and(space.equals(Variable::IN_DEVICE, index), clients);
+    let pods = network.local_pods();
+    let pods =
+        space.any(pods.map(|(pod, device)| by(device.index, space.equals(client, number(pod)))));
+    let mut all = vec![inside(Origin::Pod, pods)];
+    if traffic == Traffic::Service(Stage::ForwardedEgress) {
+        return all;
+    }
+    let global = space.among(client, global_ranges(network.family).iter().copied());
+    let own = network.addresses().map(|(it, _)| (number(it), number(it)));
+    let others = space.minus(global, space.among(client, own));
+    all.extend(network.entrances().map(|(address, device)| Clients {
         origin: if network.is_uplink(device) {
             Origin::Outside
         } else {
             Origin::Aside
         },
-        device,
-        port: None,
-        address: IpFamily::of(address).unspecified(),
-        node_address: has_node_ports(address, device).then_some(address),
-    });
-    let mut clients: Vec<_> = outside.collect();
-    let has_chain = |port: &&Device| {
-        let mut bases = firewall.tables.iter().flat_map(|table| &table.bases);
-        bases.any(|base| base.is_on(&port.name))
-    };
-    for client in clients.clone() {
-        let ports = network.ports_of(client.device).filter(has_chain);
-        clients.extend(ports.map(Some).map(|port| Client { port, ..client }));
-    }
-    let node_address = clients.iter().find_map(|client| client.node_address);
-    let client = |origin, (address, device)| Client {
-        origin,
-        device,
-        port: None,
-        address,
-        node_address,
-    };
-    let pods = network.local_pods().take(2);
-    clients.extend(pods.map(|pod| client(Origin::Pod, pod)));
-    clients.extend(
-        network
-            .entrances()
-            .next()
-            .map(|it| client(Origin::Node, it)),
-    );
-    clients
+        flows: by(
+            device.index,
+            space.and(others, space.among(client, network.clients_by(device))),
+        ),
+        node_address: node_address(address, device),
+    }));
+    all
 }

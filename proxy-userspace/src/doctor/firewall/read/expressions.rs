@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::{
     indexes, ipset, loads, nft_sets,
-    registers::{Content, OPAQUE, Order, Registers, Value, bits, blind, in_order},
+    registers::{Content, OPAQUE, Order, Registers, Value, bits, blind, in_order, network},
     xtables,
 };
 use crate::{
@@ -15,6 +15,9 @@ use crate::{
     plan::IpFamily,
 };
 
+const EXPRESSIONS: u16 = 4;
+const NAME: u16 = 1;
+const DATA: u16 = 2;
 const VALUE: u16 = 1;
 
 pub struct Decoder<'a> {
@@ -26,10 +29,7 @@ pub struct Decoder<'a> {
 impl Decoder<'_> {
     pub fn rule(&mut self, number: usize, message: Attributes) -> Rule {
         const HANDLE: u16 = 3;
-        const EXPRESSIONS: u16 = 4;
         const USER_DATA: u16 = 7;
-        const NAME: u16 = 1;
-        const DATA: u16 = 2;
         let handle = message.at(&[HANDLE]).and_then(Attributes::array);
         let mut rule = Rule {
             number,
@@ -75,10 +75,9 @@ impl Decoder<'_> {
                 registers.set(number(1)?, content);
             }
             "ct" => {
-                let is_reply = data.at(&[3]).and_then(Attributes::array) == Some([1]);
                 registers.set(
                     number(1)?,
-                    loads::conntrack(self.family, number(2)?, is_reply),
+                    loads::conntrack(self.family, number(2)?, is_of_reply(data)),
                 );
             }
             // Without a destination it writes to the packet.
@@ -137,15 +136,21 @@ impl Decoder<'_> {
             "reject" => rule.decide(Verdict::Drop),
             "queue" => rule.decide(Verdict::Queue),
             // The other kind changes the source.
-            "nat" if number(1)? == 0 => rule.decide(Verdict::Accept),
+            "nat" if number(1)? == 0 => rule.masquerade(),
             "nat" | "redir" | "tproxy" | "fwd" => rule.decide(Verdict::Divert),
-            "masq" | "synproxy" => rule.decide(Verdict::Accept),
+            "masq" => rule.masquerade(),
+            "synproxy" => rule.decide(Verdict::Accept),
             "notrack" => rule.actions.push(Action::Untrack),
             "counter" | "log" | "last" | "dup" | "flow_offload" => {}
             // A named counter.
             "objref" if number(1) == Some(1) => {}
             "objref" if number(1) == Some(3) => rule.actions.push(Action::Help),
             "limit" | "quota" | "connlimit" | "dynset" | "objref" => rule.doubt(name, false),
+            // An IPv6 extension header, which ordinary packets lack. Only its presence can be asked then.
+            "exthdr" if number(6).unwrap_or(0) == 0 => {
+                rule.require(Field::Zero, 0, 0, number(5).unwrap_or(0) & 1 == 0);
+                registers.set(number(1)?, network(Field::Zero, 1));
+            }
             "exthdr" | "numgen" | "osf" | "rt" => {
                 if let Some(register) = number(1) {
                     registers.set(register, blind("a header or a route"));
@@ -207,6 +212,32 @@ impl Decoder<'_> {
         let operands = values.iter().map(|it| it.operand).collect();
         Some((operands, self.sets.get(name, &parts)))
     }
+}
+
+/// Of a rule as an event has it. No set is fetched for this, so a key that it loads counts as read.
+pub fn reads_translation(message: Attributes) -> bool {
+    let (mut rule, family) = (Rule::default(), IpFamily::V4);
+    for expression in message.all(EXPRESSIONS).flat_map(|list| list.all(1)) {
+        let data = expression.at(&[DATA]).unwrap_or(Attributes::new(&[]));
+        match (expression.name(NAME), data.number(2)) {
+            ("ct", Some(key)) => {
+                if let Content::Known(value) = loads::conntrack(family, key, is_of_reply(data)) {
+                    rule.require(value.operand, 0, 0, false);
+                }
+            }
+            ("match", _) if data.name(NAME) == "conntrack" => {
+                if let Some(extension) = xtables::Extension::of_nftables(data) {
+                    extension.conntrack(&mut rule, family);
+                }
+            }
+            _ => {}
+        }
+    }
+    rule.reads_translation()
+}
+
+fn is_of_reply(conntrack: Attributes) -> bool {
+    conntrack.at(&[3]).and_then(Attributes::array) == Some([1])
 }
 
 /// Of all that `meta` and `ct` can set, only their marks matter.

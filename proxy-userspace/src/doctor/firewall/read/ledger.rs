@@ -1,17 +1,11 @@
 //! What one reading has fetched, so that a change of it can be noticed.
 
-use std::{
-    cell::RefCell,
-    collections::HashSet,
-    hash::{DefaultHasher, Hash, Hasher},
-    io,
-    rc::Rc,
-};
+use std::{cell::RefCell, collections::HashSet, hash::Hash, io, rc::Rc};
 
 use nix::libc;
 
 use super::{ipset, legacy, nft_sets::SetName};
-use crate::plan::IpFamily;
+use crate::{doctor::firewall::digest, plan::IpFamily};
 
 /// Sets are fetched when they are first looked into, so their loaders share this.
 #[derive(Clone, Default)]
@@ -85,10 +79,4 @@ impl Poll {
         };
         now().ok() != Some(self.digest)
     }
-}
-
-fn digest(content: &impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    content.hash(&mut hasher);
-    hasher.finish()
 }

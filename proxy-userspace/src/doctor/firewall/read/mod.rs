@@ -14,6 +14,7 @@ mod xtables;
 
 use self::ledger::Polled;
 pub use self::{
+    expressions::reads_translation,
     ledger::{Ledger, Poll},
     nftables::is_in_the_kernel as has_nftables,
 };

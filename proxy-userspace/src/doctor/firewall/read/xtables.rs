@@ -163,11 +163,9 @@ impl<'a> Extension<'a> {
             }
             // Clients are where the routes say.
             ("rpfilter", _) if !data.has(0, 8) => {}
-            ("rpfilter", _) => never(rule),
-            // IPv6 extension headers, which ordinary packets lack.
-            ("frag" | "rt" | "hbh" | "dst" | "ipv6header" | "mh", _) => {
-                rule.doubt(self.name, false);
-            }
+            // All but the first are IPv6 extension headers, which ordinary packets lack.
+            ("rpfilter" | "frag" | "rt" | "hbh" | "dst" | "mh", _) => never(rule),
+            ("ipv6header", _) => rule.doubt(self.name, false),
             ("set", 1..) => sets.add_match(rule, data, family),
             (name, _) => rule.doubt(&format!("the {name} match"), !BLIND.contains(&name)),
         }
@@ -224,7 +222,7 @@ impl<'a> Extension<'a> {
         });
     }
 
-    fn conntrack(&self, rule: &mut Rule, family: IpFamily) {
+    pub fn conntrack(&self, rule: &mut Rule, family: IpFamily) {
         let data = self.data;
         let address = |at| big_endian(data.bytes(at, address_length(family)));
         for bit in (0..13).filter(|bit| data.number(146, 2) >> bit & 1 != 0) {
@@ -261,7 +259,8 @@ impl<'a> Extension<'a> {
         let action = match (self.name, self.revision) {
             ("REJECT" | "TARPIT", _) => Action::Decide(Verdict::Drop),
             ("DNAT" | "REDIRECT" | "NETMAP" | "TPROXY", _) => Action::Decide(Verdict::Divert),
-            ("SNAT" | "MASQUERADE" | "SYNPROXY", _) => Action::Decide(Verdict::Accept),
+            ("SNAT" | "MASQUERADE", _) => return rule.masquerade(),
+            ("SYNPROXY", _) => Action::Decide(Verdict::Accept),
             ("NFQUEUE", _) => Action::Decide(Verdict::Queue),
             ("NOTRACK", _) => Action::Untrack,
             // Either of two flags says so, by how the rule was spelt.

@@ -1,147 +1,299 @@
-//! Whether a rule matches the packet of a walk, and for which other packets it comes out the same.
+//! The flows whose packet a rule matches, at one point of a walk.
 
-use std::{iter, ptr};
-
-use super::{Guess, Proxy, Site, Stage, Walk};
-use crate::doctor::{
-    firewall::{
-        rules::{Element, Field, Operand, Rule, Set, all_ones},
-        trip::{Origin, Variable},
-    },
-    network::Device,
+use std::{
+    collections::{BTreeMap, HashMap},
+    ptr,
+    rc::Rc,
 };
 
-const CLIENT_PORT: u128 = 49_999;
-/// After prerouting, both proxies have the same client and backend. There the first element of a larger
-/// set stands for all, or each pod that a network policy names would need walks of its own.
-const SMALL_SET: usize = 16;
+use super::{Leg, Mark, Walk};
+use crate::doctor::{
+    firewall::{
+        bdd::Bdd,
+        rules::{Element, Field, Hook, Operand, Rule, Set, Span, Test, Verdict},
+        space::{Device, Link, Party, Unknown, Variable, digest},
+    },
+    network::number,
+};
+
+/// What a field holds.
+#[derive(Clone, Hash)]
+pub(super) enum Value {
+    /// The lowest first.
+    Bits(Vec<Bdd>),
+    /// The client's address, or in these flows the node's own on that device.
+    Client(Bdd, Link),
+    Name(Link),
+    Index(Link),
+}
+
+fn constant(number: u128) -> Value {
+    let width = 128 - number.leading_zeros();
+    Value::Bits(
+        (0..width)
+            .map(|bit| Bdd::of(number >> bit & 1 != 0))
+            .collect(),
+    )
+}
+
+/// All other bits are clear.
+fn flags(bits: &[(usize, Bdd)]) -> Value {
+    let mut all = vec![Bdd::NONE; 9];
+    for &(place, flows) in bits {
+        all[place] = flows;
+    }
+    Value::Bits(all)
+}
 
 impl<'a> Walk<'a, '_> {
-    pub(super) fn matches(&mut self, rule: &'a Rule, site: Site<'a>) -> bool {
-        self.notes.steps += 1;
-        let mut tests = rule.tests.iter();
-        if !tests.all(|test| self.find(&test.operands, &test.set).is_some() != test.negated) {
-            return false;
+    /// Those of `flows`.
+    pub(super) fn matching(&self, rule: &'a Rule, flows: Bdd) -> Bdd {
+        // A set that is not needed is not even given a variable.
+        let (plain, named): (Vec<_>, Vec<_>) =
+            rule.tests.iter().partition(|it| it.set.name.is_none());
+        let space = self.space;
+        let mut flows = space.and(flows, space.all(plain.into_iter().map(|it| self.test(it))));
+        for test in named {
+            if !flows.is_empty() {
+                flows = space.and(flows, self.test(test));
+            }
         }
-        if rule.doubts.is_empty() {
-            return true;
+        if rule.doubts.is_empty() || flows.is_empty() {
+            return flows;
         }
-        let is_known = |known: &Site| known.rule.is_some_and(|known| ptr::eq(known, rule));
-        if !self.notes.guessed.iter().any(is_known) {
-            self.notes.guessed.push(site);
-        }
-        if self.awaits_kube_proxy()
-            && rule.doubts.iter().any(|doubt| doubt.may_read_destination)
-            && !self.notes.opaque.iter().any(is_known)
-        {
-            self.notes.opaque.push(site);
-        }
-        match self.guess {
-            Guess::None => false,
-            Guess::Only(only) => ptr::eq(only, rule),
-            Guess::All => true,
-        }
+        let may_read_destination = rule.doubts.iter().any(|it| it.may_read_destination);
+        space.and(
+            flows,
+            space.doubt(self.key_of_doubt(Some(rule), may_read_destination)),
+        )
     }
 
-    pub(super) fn find(&mut self, operands: &[Operand], set: &'a Set) -> Option<&'a Element> {
-        self.notes.steps += set.elements().len() as u64;
-        let is_sampled = self.is_late && set.elements().len() > SMALL_SET;
-        let mut elements = set.elements().iter().enumerate();
-        let found = elements.find(|&(index, element)| {
-            iter::zip(operands, &element.spans).all(|(operand, &(low, high))| {
-                let (value, variable) = self.read(operand.field);
-                let differs = |it| matches!(it, Variable::Frontend | Variable::FrontendPort);
-                if let Some(variable) = variable
-                    && (!is_sampled || index == 0 || differs(variable))
-                {
-                    self.narrow(variable, operand, (low, high));
+    /// A probe, its copy and kube-proxy's request are one packet, unless the destination counts.
+    pub(super) fn key_of_doubt(&self, rule: Option<&Rule>, may_read_destination: bool) -> u64 {
+        let packet = &self.packet;
+        let server = may_read_destination.then_some(packet.server);
+        digest((rule.map(ptr::from_ref), packet.leg == Leg::Reply, server))
+    }
+
+    pub(super) fn test(&self, test: &Test) -> Bdd {
+        let (space, set) = (self.space, &test.set);
+        let values: Vec<_> = test.operands.iter().map(|it| self.read(it.field)).collect();
+        let look = || self.lookup(&test.operands, &values, set.elements());
+        let found = if set.name.is_some() {
+            let unknown = Unknown::Set(Rc::as_ptr(set).addr());
+            space.remember((unknown, &test.operands, &values), || {
+                if self.course.expanded.contains(&unknown) {
+                    return look();
                 }
-                (low..=high).contains(&operand.apply(value))
+                space.new_unknown(unknown)
             })
-        });
-        found.map(|(_, element)| element)
-    }
-
-    fn narrow(&mut self, variable: Variable, operand: &Operand, (low, high): (u128, u128)) {
-        let value = self.values[variable as usize];
-        let width = all_ones(match variable {
-            Variable::FrontendPort | Variable::BackendPort => 2,
-            _ if self.trip.client.is_ipv4() => 4,
-            _ => 16,
-        });
-        let ignored = !(operand.mask << operand.shift);
-        let tested = match operand.field {
-            Field::Ports => (low & width, high & width),
-            _ => (
-                low << operand.shift,
-                (high << operand.shift | ignored) & width,
-            ),
-        };
-        self.notes.region.narrow(variable, value, tested);
-    }
-
-    /// With the variable that it is, if any.
-    pub(super) fn read(&self, field: Field) -> (u128, Option<Variable>) {
-        use Variable::{Backend, BackendPort, Client, Frontend, FrontendPort};
-        const UNICAST: u128 = 1;
-        const LOCAL: u128 = 2;
-        let (way, is_reply) = (&self.trip.way, self.stage == Stage::Reply);
-        let (server, port) = match self.stage {
-            Stage::ToFrontend => (Frontend, FrontendPort),
-            Stage::ToBackend | Stage::Reply => (Backend, BackendPort),
-        };
-        // Conntrack meets a packet after shunt, and before kube-proxy.
-        let (dialled, dialled_port) = if self.is_shunt() {
-            (server, port)
         } else {
-            (Frontend, FrontendPort)
+            look()
         };
-        let has_nat = self.proxy == Proxy::Netfilter
-            && way.purpose.is_translated()
-            && self.stage != Stage::ToFrontend;
-        let of = |variable: Variable| (self.values[variable as usize], Some(variable));
-        let when = |holds: bool, bits: u128| if holds { bits } else { 0 };
-        let state = |untracked| match (self.is_untracked, is_reply) {
-            (true, _) => untracked,
-            (_, true) => 2,
-            (_, false) => 8,
+        space.xor(found, Bdd::of(test.negated))
+    }
+
+    /// The flows for each verdict of a map. The one that catches all comes last.
+    pub(super) fn dispatch(
+        &self,
+        operands: &[Operand],
+        set: &'a Set,
+    ) -> Vec<(Option<&'a Verdict>, Bdd)> {
+        let values: Vec<_> = operands.iter().map(|it| self.read(it.field)).collect();
+        let (mut groups, mut places) = (Vec::<(_, Vec<_>)>::new(), HashMap::new());
+        for element in set.elements() {
+            let verdict = element.verdict.as_ref();
+            let place = *places
+                .entry((verdict, element.spans.is_empty()))
+                .or_insert(groups.len());
+            if place == groups.len() {
+                groups.push((verdict, Vec::new()));
+            }
+            groups[place].1.push(element);
+        }
+        let look = |(verdict, elements)| (verdict, self.lookup(operands, &values, elements));
+        groups.into_iter().map(look).collect()
+    }
+
+    fn lookup<'e>(
+        &self,
+        operands: &[Operand],
+        values: &[Value],
+        elements: impl IntoIterator<Item = &'e Element>,
+    ) -> Bdd {
+        let mut by_rest = BTreeMap::<_, Vec<_>>::new();
+        for element in elements {
+            let Some((&first, rest)) = element.spans.split_first().filter(|_| !values.is_empty())
+            else {
+                return Bdd::ALL;
+            };
+            by_rest.entry(rest).or_default().push(first);
+        }
+        self.space.any(by_rest.into_iter().map(|(rest, firsts)| {
+            let spans = [&firsts[..]].into_iter().chain(rest.chunks(1));
+            let parts = operands.iter().zip(values).zip(spans);
+            (self.space)
+                .all(parts.map(|((operand, value), spans)| self.within(operand, value, spans)))
+        }))
+    }
+
+    fn within(&self, operand: &Operand, value: &Value, spans: &[Span]) -> Bdd {
+        let space = self.space;
+        let has = |number: u128| {
+            let number = operand.apply(number);
+            (spans.iter()).any(|&(low, high)| (low..=high).contains(&number))
         };
-        let address_type = |is_local| if is_local { LOCAL } else { UNICAST };
-        let [entrance, exit] = self.devices;
-        let value = match (field, is_reply) {
-            (Field::Source, false) | (Field::Destination, true) | (Field::OriginalSource, _) => {
-                return of(Client);
+        let of_bits =
+            |bits: &[Bdd]| space.within(&self.applied(operand, bits), spans.iter().copied());
+        match *value {
+            Value::Bits(ref bits) => of_bits(bits),
+            Value::Name(link) => space.on(link, |device| has(device.name)),
+            Value::Index(link) => space.on(link, |device| has(device.index.into())),
+            Value::Client(masqueraded, link) => {
+                let itself = of_bits(&space.bits(space.address(Party::Client)));
+                if masqueraded.is_empty() {
+                    return itself;
+                }
+                space.reads_network.set(true);
+                let source = |device: Device| space.network.source_on(device.index);
+                let nodes = space.on(link, |device| source(device).map(number).is_some_and(has));
+                space.choose(masqueraded, nodes, itself)
             }
-            (Field::Source | Field::Destination | Field::ReplySource, _) => return of(server),
-            (Field::SourcePort, true) | (Field::DestinationPort, false) | (Field::ReplyPort, _) => {
-                return of(port);
+        }
+    }
+
+    fn applied(&self, operand: &Operand, bits: &[Bdd]) -> Vec<Bdd> {
+        let bits = bits.get(operand.shift as usize..).unwrap_or_default();
+        let width = bits.len().max(128 - operand.xor.leading_zeros() as usize);
+        let bit = |place: usize| {
+            let kept = bits.get(place).filter(|_| operand.mask >> place & 1 != 0);
+            match (*kept.unwrap_or(&Bdd::NONE), operand.xor >> place & 1) {
+                (bit, 0) => bit,
+                (bit, _) => self.space.not(bit),
             }
-            (Field::OriginalDestination, _) => return of(dialled),
-            (Field::OriginalPort, _) => return of(dialled_port),
-            (Field::Ports, false) => return (CLIENT_PORT << 16 | of(port).0, Some(port)),
-            (Field::Ports, true) => of(port).0 << 16 | CLIENT_PORT,
-            (Field::SourcePort | Field::DestinationPort, _) => CLIENT_PORT,
-            (Field::HasSocket, _) => (way.origin == Origin::Node).into(),
-            (Field::Zero | Field::Uid, _) => 0,
-            (Field::Protocol, _) => way.protocol as u128,
+        };
+        (0..width).map(bit).collect()
+    }
+
+    pub(super) fn mark_from(&self, operand: &Operand) -> Mark {
+        let value = self.read(operand.field);
+        std::array::from_fn(|place| {
+            let bit = 1 << place;
+            let (mask, xor) = (operand.mask & bit, operand.xor & bit);
+            self.within(
+                &Operand {
+                    mask,
+                    xor,
+                    ..*operand
+                },
+                &value,
+                &[(bit, bit)],
+            )
+        })
+    }
+
+    pub(super) fn read(&self, field: Field) -> Value {
+        let (space, packet, connection) = (self.space, &self.packet, &self.connection);
+        let is_reply = packet.leg == Leg::Reply;
+        let (source, destination) = if is_reply {
+            (packet.server, Party::Client)
+        } else {
+            (Party::Client, packet.server)
+        };
+        let bits = |variable| Value::Bits(space.bits(variable));
+        let address = |party| match party {
+            Party::Client => Value::Client(packet.masqueraded, self.masquerades_by()),
+            server => bits(space.address(server)),
+        };
+        let port = |party| space.bits(Variable::port(party));
+        // The kernel's `RTN_UNICAST` and `RTN_LOCAL`.
+        let address_type = |local| flags(&[(0, space.not(local)), (1, local)]);
+        let tracked = space.not(space.or(packet.untracked, packet.invalid));
+        let state = |untracked_bit| {
+            [
+                (0, space.minus(packet.invalid, packet.untracked)),
+                (if is_reply { 1 } else { 3 }, tracked),
+                (untracked_bit, packet.untracked),
+            ]
+        };
+        let has_nat = connection.answerer != connection.dialled && !self.is_ipvs();
+        let [source_nat, destination_nat] =
+            [connection.masqueraded, Bdd::of(has_nat)].map(|flows| space.and(flows, tracked));
+        let is_from_node = match packet.hook {
+            Hook::Output | Hook::Postrouting | Hook::Egress if is_reply => self.is_server_local,
+            Hook::Output | Hook::Postrouting | Hook::Egress => self.course.traffic.is_own(),
+            _ => false,
+        };
+        match field {
+            Field::Zero => constant(0),
+            Field::Protocol => bits(Variable::PROTOCOL),
+            Field::Source => address(source),
+            Field::Destination => address(destination),
+            Field::SourcePort => Value::Bits(port(source)),
+            Field::DestinationPort => Value::Bits(port(destination)),
+            Field::Ports => Value::Bits([port(destination), port(source)].concat()),
             // SYN, and ACK.
-            (Field::TcpFlags, _) => 0x02 | when(is_reply, 0x10),
-            (Field::InName, _) => entrance.map_or(0, Device::name_as_number),
-            (Field::OutName, _) => exit.map_or(0, Device::name_as_number),
-            (Field::InIndex, _) => entrance.map_or(0, |device| device.index.into()),
-            (Field::OutIndex, _) => exit.map_or(0, |device| device.index.into()),
-            (Field::SourceType, _) => address_type(way.origin == Origin::Node),
-            (Field::DestinationType | Field::DestinationTypeOnDevice, _) => {
-                address_type(self.is_destination_local())
+            Field::TcpFlags => constant(if is_reply { 0x12 } else { 0x02 }),
+            Field::InName => Value::Name(packet.devices[0]),
+            Field::OutName => Value::Name(packet.devices[1]),
+            Field::InIndex => Value::Index(packet.devices[0]),
+            Field::OutIndex => Value::Index(packet.devices[1]),
+            Field::SourceType => address_type(self.is_local(source)),
+            Field::DestinationType => address_type(self.is_local(destination)),
+            Field::DestinationTypeOnDevice => address_type(self.is_on_entrance(destination)),
+            Field::Mark => Value::Bits(packet.mark.into()),
+            Field::CtMark => Value::Bits(connection.mark.into()),
+            Field::CtState => flags(&state(6)),
+            Field::XtState => {
+                flags(&[&state(8)[..], &[(6, source_nat), (7, destination_nat)]].concat())
             }
-            (Field::Mark, _) => self.mark,
-            (Field::CtMark, _) => self.connection_mark,
-            (Field::CtState, _) => state(64),
-            (Field::XtState, _) => state(256) | when(has_nat, 128),
-            // Destination NAT; and seen in reply, and confirmed.
-            (Field::CtStatus, _) => when(has_nat, 0x20) | when(is_reply, 0x0a),
-            (Field::CtDirection, _) => is_reply.into(),
-        };
-        (value, None)
+            // Seen in reply, confirmed, and the two kinds of NAT.
+            Field::CtStatus => flags(&[
+                (1, Bdd::of(is_reply)),
+                (3, Bdd::of(is_reply)),
+                (4, source_nat),
+                (5, destination_nat),
+            ]),
+            Field::CtDirection => constant(is_reply.into()),
+            Field::OriginalSource => bits(space.address(Party::Client)),
+            Field::OriginalDestination => address(connection.dialled),
+            Field::OriginalPort => Value::Bits(port(connection.dialled)),
+            Field::ReplySource => address(connection.answerer),
+            Field::ReplyPort => Value::Bits(port(connection.answerer)),
+            Field::HasSocket => constant(is_from_node.into()),
+            Field::Uid if !is_from_node => constant(0),
+            Field::Uid if is_reply => bits(Variable::BACKENDS_UID),
+            Field::Uid => bits(Variable::UID),
+        }
+    }
+
+    fn masquerades_by(&self) -> Link {
+        if self.packet.masqueraded.is_empty() {
+            return Link::None;
+        }
+        self.toward_server()
+    }
+
+    fn is_local(&self, party: Party) -> Bdd {
+        match party {
+            Party::Client if self.course.traffic.is_own() => Bdd::ALL,
+            Party::Client => self.packet.masqueraded,
+            // IPVS mode gives the node every frontend's address.
+            Party::Frontend if self.is_ipvs() => Bdd::ALL,
+            server => self.space.is_local(server),
+        }
+    }
+
+    fn is_on_entrance(&self, party: Party) -> Bdd {
+        let space = self.space;
+        space.reads_network.set(true);
+        let held = space.network.addresses().map(|(address, index)| {
+            let is_it = space.equals(space.address(party), number(address));
+            space.and(
+                is_it,
+                space.on(self.packet.devices[0], |it| it.index == index),
+            )
+        });
+        space.and(self.is_local(party), space.any(held))
     }
 }

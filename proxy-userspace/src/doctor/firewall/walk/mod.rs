@@ -1,32 +1,73 @@
-//! Takes a trip's first request and first reply through the rules, as either proxy would have it.
+//! Takes the first request and the first reply of all flows at once through the rules, as either proxy
+//! would have it. Each rule splits the set of flows that comes to it.
 //!
 //! kube-proxy's own chains are not read. What they do is written down here.
 
+mod chains;
 mod matching;
+mod summary;
 
+use std::{cell::RefCell, collections::HashSet, ptr};
+
+use proxy_common::{Probing, Protocol, blocks::Stage, probe};
+
+pub use self::summary::Summaries;
 use super::{
-    rules::{Action, BaseChain, Field, Firewall, Hook, Rule, Table, Verdict, is_kube_proxys},
-    trip::{Origin, Purpose, Region, Trip, Variable, span},
+    Scene,
+    bdd::Bdd,
+    rules::{Action, BaseChain, DNAT_PRIORITY, Field, Hook, Rule, SNAT_PRIORITY, Table},
+    space::{LOOPBACK, Link, Party, Space, Unknown, Variable},
 };
-use crate::doctor::network::{Device, OWN_DEVICE};
+use crate::model::ProxyMode;
 
-/// The priority of destination NAT. Every NAT chain runs then, whatever its own.
-const NAT_PRIORITY: i32 = -100;
-const MASQUERADE_MARK: u128 = 0x4000;
-/// The kernel allows no loop, but a reading that changes have disturbed may have one.
-const DEEPEST: usize = 64;
-/// Rules and set elements, over the walks to the Services of one IP family, and again over those to
-/// the ports that none has yet.
-const MOST_STEPS: u64 = 50_000_000;
+const MASQUERADE_BIT: usize = 14;
+/// Where a netfilter link takes probes in.
+const CHECKPOINT_PRIORITY: i32 = DNAT_PRIORITY - 1;
+
+/// For each bit, from the lowest, the flows in which it is set.
+pub type Mark = [Bdd; 32];
+pub const NO_MARK: Mark = [Bdd::NONE; 32];
+
+/// Which flows are walked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    Service(Stage),
+    /// As at [`Stage::Ingress`], but only the second crossing of the stack that IPsec needs.
+    Encrypted,
+    /// To a `healthCheckNodePort`. Like the next it is not translated, and has only a backend.
+    HealthCheck,
+    /// To no Service. kube-proxy accepts its replies all the same.
+    Direct,
+}
+
+impl Traffic {
+    pub fn is_own(self) -> bool {
+        matches!(self, Self::Service(Stage::Socket | Stage::OwnEgress))
+    }
+
+    pub fn is_caught_at_egress(self) -> bool {
+        matches!(
+            self,
+            Self::Service(Stage::OwnEgress | Stage::ForwardedEgress)
+        )
+    }
+
+    pub fn is_translated(self) -> bool {
+        matches!(self, Self::Service(_) | Self::Encrypted)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proxy {
-    /// In iptables or nftables mode.
-    Netfilter,
-    Ipvs,
-    Shunt {
-        mark: u32,
-    },
+    KubeProxy,
+    Shunt,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leg {
+    Probe,
+    Request,
+    Reply,
 }
 
 /// A rule, or a chain's policy.
@@ -38,460 +79,467 @@ pub struct Site<'a> {
     pub rule: Option<&'a Rule>,
 }
 
+impl Site<'_> {
+    pub fn is(&self, other: &Self) -> bool {
+        self.rule.map(ptr::from_ref) == other.rule.map(ptr::from_ref)
+            && ptr::eq(self.base, other.base)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Drops,
+    /// It keeps them from kube-proxy's translation.
+    Untracks,
+    Diverts,
+    /// It changes the mark by which a probe is known.
+    SpoilsProbe,
+    Accepts,
+    /// It writes these bits of the packet's mark or the connection's.
+    Marks(u32),
+    Helps,
+}
+
+impl Effect {
+    pub fn is_final(self) -> bool {
+        matches!(
+            self,
+            Self::Drops | Self::Untracks | Self::Diverts | Self::SpoilsProbe
+        )
+    }
+}
+
+/// What a rule has done to some flows.
 #[derive(Clone, Copy)]
-pub enum Fate<'a> {
-    Passes,
-    Dropped {
-        site: Site<'a>,
-        is_reply: bool,
-    },
-    /// The rule keeps it from kube-proxy's translation.
-    Untranslated(Site<'a>),
-    Diverted(Site<'a>),
-    /// By shunt's source ranges.
-    Refused,
+pub struct Event<'a> {
+    pub site: Site<'a>,
+    pub leg: Leg,
+    pub effect: Effect,
+    pub flows: Bdd,
+    /// The packet's, before that.
+    pub mark: Mark,
 }
 
-/// Which of the rules with doubts match.
-#[derive(Clone, Copy)]
-pub enum Guess<'a> {
-    None,
-    Only(&'a Rule),
-    All,
+impl Event<'_> {
+    /// Whether its rule only copies one mark to the other.
+    pub fn copies_a_mark(&self) -> bool {
+        let mut actions = self.site.rule.iter().flat_map(|rule| &rule.actions);
+        actions.any(|it| matches!(it, Action::Mark { field, value, .. } if ![Field::Zero, *field].contains(&value.field)))
+    }
 }
 
-/// What the walks of one trip have in common.
-pub struct Notes<'a> {
-    pub region: Region,
-    /// The rules whose doubts had to be guessed.
-    pub guessed: Vec<Site<'a>>,
-    /// The rules that may read the destination, and would find the frontend only under kube-proxy.
-    pub opaque: Vec<Site<'a>>,
-    pub steps: u64,
+pub struct Fates<'a> {
+    pub passing: Bdd,
+    /// Those that took an accept which kube-proxy would add, and which is not there.
+    pub supposed: Bdd,
+    pub events: Vec<Event<'a>>,
+    /// As routing reads them, for the request and for the reply.
+    pub marks: [Mark; 2],
 }
 
-impl Notes<'_> {
-    pub fn after(steps: u64) -> Self {
-        Self {
-            region: Region::ALL,
-            guessed: Vec::new(),
-            opaque: Vec::new(),
-            steps,
+impl Fates<'_> {
+    pub fn flows_of(&self, space: &Space, effect: Effect) -> Bdd {
+        let events = self.events.iter().filter(|it| it.effect == effect);
+        space.any(events.map(|it| it.flows))
+    }
+}
+
+/// What the walks of both proxies have in common.
+pub struct Course<'a, 's> {
+    pub scene: &'a Scene<'a>,
+    pub space: &'s Space<'a>,
+    pub traffic: Traffic,
+    /// The sets and large chains that are looked into. Variables stand for the others.
+    pub expanded: &'s HashSet<Unknown>,
+    pub summaries: RefCell<Summaries>,
+}
+
+impl<'a> Course<'a, '_> {
+    pub fn walk(&self, proxy: Proxy, flows: Bdd) -> Fates<'a> {
+        let space = self.space;
+        let mut fates = Fates {
+            passing: Bdd::NONE,
+            supposed: Bdd::NONE,
+            events: Vec::new(),
+            marks: [NO_MARK; 2],
+        };
+        let sees_frontend = proxy == Proxy::Shunt && self.traffic.is_caught_at_egress();
+        let server = if sees_frontend {
+            Party::Frontend
+        } else {
+            Party::Backend
+        };
+        for is_server_local in [false, true] {
+            let part = space.xor(space.is_local(server), Bdd::of(!is_server_local));
+            let mut walk = Walk {
+                course: self,
+                space,
+                proxy,
+                fates: &mut fates,
+                part,
+                flows: space.and(flows, part),
+                is_server_local,
+                packet: Packet::to(server),
+                connection: Connection::to(server),
+                awaits_kube_proxy: false,
+                may_suppose: false,
+            };
+            walk.request();
+            if proxy == Proxy::KubeProxy || self.traffic != Traffic::Encrypted {
+                walk.reply();
+            }
+            let passing = walk.flows;
+            fates.passing = space.or(fates.passing, passing);
         }
-    }
-
-    /// From then on walks end early, and their outcomes mean nothing.
-    pub fn is_spent(&self) -> bool {
-        self.steps > MOST_STEPS
+        fates
     }
 }
 
-pub struct Outcome<'a> {
-    pub fate: Fate<'a>,
-    /// The rules that accepted it, and whether that was the reply.
-    pub accepts: Vec<(Site<'a>, bool)>,
-    /// Whether it took an accept that kube-proxy would add, and that is not there.
-    pub is_supposed: bool,
-}
-
-pub struct Walk<'a, 'w> {
-    firewall: &'a Firewall,
-    trip: &'w Trip<'w>,
-    values: [u128; 5],
+struct Walk<'a, 'w> {
+    course: &'w Course<'a, 'w>,
+    space: &'w Space<'a>,
     proxy: Proxy,
-    guess: Guess<'a>,
-    notes: &'w mut Notes<'a>,
-    outcome: Outcome<'a>,
-    stage: Stage,
-    /// Whether the hook is past prerouting.
-    is_late: bool,
-    is_untracked: bool,
-    has_passed_nat: bool,
-    devices: [Option<&'w Device>; 2],
-    mark: u128,
-    connection_mark: u128,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    ToFrontend,
-    ToBackend,
-    Reply,
-}
-
-/// How a chain ends.
-enum Exit<'a> {
-    /// By this rule, or at the chain's end.
-    Return(Option<Site<'a>>),
-    Accept(Site<'a>),
-    /// By kube-proxy's NAT chain.
-    Translated,
-}
-
-/// The error ends the trip.
-type Step<'a, T = ()> = Result<T, Fate<'a>>;
-
-impl<'a, 'w> Walk<'a, 'w> {
-    pub fn take(
-        firewall: &'a Firewall,
-        trip: &'w Trip<'w>,
-        proxy: Proxy,
-        guess: Guess<'a>,
-        notes: &'w mut Notes<'a>,
-    ) -> Outcome<'a> {
-        let mut walk = Self {
-            firewall,
-            trip,
-            values: trip.values(),
-            proxy,
-            guess,
-            notes,
-            outcome: Outcome {
-                fate: Fate::Passes,
-                accepts: Vec::new(),
-                is_supposed: false,
-            },
-            stage: Stage::ToFrontend,
-            is_late: false,
-            is_untracked: false,
-            has_passed_nat: false,
-            devices: [None; 2],
-            mark: 0,
-            connection_mark: 0,
-        };
-        if let Err(fate) = walk.request().and_then(|()| walk.reply()) {
-            walk.outcome.fate = fate;
-        }
-        walk.outcome
-    }
-
-    fn is_shunt(&self) -> bool {
-        matches!(self.proxy, Proxy::Shunt { .. })
-    }
-
-    fn request(&mut self) -> Step<'a> {
-        let way = &self.trip.way;
-        // Its own packets meet shunt only after the last hook.
-        if way.origin == Origin::Node {
-            let exit = if self.is_shunt() {
-                &OWN_DEVICE
-            } else {
-                way.entrance
-            };
-            self.devices = [None, Some(exit)];
-            return self.hook(Hook::Output);
-        }
-        if let (Proxy::Shunt { mark }, true) = (self.proxy, way.purpose.is_translated()) {
-            self.admit()?;
-            (self.stage, self.mark) = (Stage::ToBackend, mark.into());
-        }
-        for device in way.port.into_iter().chain([way.entrance]) {
-            self.devices = [Some(device), None];
-            self.hook(Hook::Ingress)?;
-        }
-        self.hook(Hook::Prerouting)?;
-        if self.is_destination_local() {
-            self.hook(Hook::Input)?;
-            // IPVS sends it on as if it were the node's own, and CNIs enforce their policies there.
-            if self.proxy == Proxy::Ipvs && self.awaits_kube_proxy() && way.exit.is_some() {
-                (self.stage, self.devices) = (Stage::ToBackend, [None, way.exit]);
-                self.hook(Hook::Output)?;
-            }
-            return Ok(());
-        }
-        self.devices[1] = way.exit;
-        self.hook(Hook::Forward)
-    }
-
-    fn reply(&mut self) -> Step<'a> {
-        let way = &self.trip.way;
-        if way.origin == Origin::Node || way.exit.is_none() {
-            return Ok(());
-        }
-        (self.stage, self.mark, self.devices) = (Stage::Reply, 0, [way.exit, None]);
-        self.hook(Hook::Prerouting)?;
-        self.devices[1] = Some(way.entrance);
-        self.hook(Hook::Forward)
-    }
-
-    fn admit(&mut self) -> Step<'a> {
-        let Some(ranges) = &self.trip.way.admitted else {
-            return Ok(());
-        };
-        let client = self.values[Variable::Client as usize];
-        for &range in ranges.iter() {
-            (self.notes.region).narrow(Variable::Client, client, span(range));
-        }
-        let is_admitted = ranges.iter().any(|range| range.contains(&self.trip.client));
-        is_admitted.then_some(()).ok_or(Fate::Refused)
-    }
-
-    fn is_destination_local(&self) -> bool {
-        let way = &self.trip.way;
-        match self.stage {
-            // IPVS mode gives the node every frontend's address.
-            Stage::ToFrontend => {
-                way.is_frontend_local || (self.proxy == Proxy::Ipvs && way.purpose.is_translated())
-            }
-            Stage::ToBackend => way.exit.is_none(),
-            Stage::Reply => false,
-        }
-    }
-
+    fates: &'w mut Fates<'a>,
+    /// The flows whose server is, or is not, the node itself.
+    part: Bdd,
+    /// Those that have got this far.
+    flows: Bdd,
+    is_server_local: bool,
+    packet: Packet,
+    connection: Connection,
     /// Whether kube-proxy has yet to translate it.
-    fn awaits_kube_proxy(&self) -> bool {
-        !self.is_shunt() && self.trip.way.purpose.is_translated() && self.stage == Stage::ToFrontend
-    }
+    awaits_kube_proxy: bool,
+    /// Whether kube-proxy would have put an accept in the hooked chain, and that is not there.
+    may_suppose: bool,
+}
 
-    fn pass_nat(&mut self) {
-        if self.awaits_kube_proxy() {
-            if self.trip.way.masquerades {
-                self.mark |= MASQUERADE_MARK;
-            }
-            if self.proxy == Proxy::Netfilter {
-                self.stage = Stage::ToBackend;
-            }
-        }
-        self.has_passed_nat = true;
-    }
+#[derive(Clone, Copy)]
+struct Packet {
+    leg: Leg,
+    hook: Hook,
+    /// The destination of a request, and the source of a reply.
+    server: Party,
+    /// The flows in which the node's address stands for the client's.
+    masqueraded: Bdd,
+    devices: [Link; 2],
+    mark: Mark,
+    untracked: Bdd,
+    invalid: Bdd,
+}
 
-    fn hook(&mut self, hook: Hook) -> Step<'a> {
-        self.is_late = hook > Hook::Prerouting;
-        let tables = self.firewall.tables.iter();
-        let bases = tables.flat_map(|table| table.bases.iter().map(move |base| (table, base)));
-        let mut bases: Vec<_> = bases.filter(|(_, base)| base.hook == hook).collect();
-        let priority = |base: &BaseChain| {
-            if base.is_nat {
-                NAT_PRIORITY
-            } else {
-                base.priority
-            }
-        };
-        bases.sort_by_key(|(_, base)| (priority(base), base.priority));
-        let has_nat = matches!(hook, Hook::Prerouting | Hook::Output);
-        for (table, base) in bases {
-            if has_nat && priority(base) > NAT_PRIORITY {
-                self.pass_nat();
-            }
-            if self.meets(table, base) {
-                self.base_chain(table, base)?;
-            }
+impl Packet {
+    fn to(server: Party) -> Self {
+        Self {
+            leg: Leg::Request,
+            hook: Hook::Ingress,
+            server,
+            masqueraded: Bdd::NONE,
+            devices: [Link::None; 2],
+            mark: NO_MARK,
+            untracked: Bdd::NONE,
+            invalid: Bdd::NONE,
         }
-        if has_nat {
-            self.pass_nat();
-        }
-        Ok(())
-    }
-
-    fn meets(&self, table: &Table, base: &BaseChain) -> bool {
-        if base.hook == Hook::Ingress {
-            return self.devices[0].is_some_and(|device| base.is_on(&device.name));
-        }
-        if !base.is_nat {
-            return true;
-        }
-        // Where its jump is not there to tell, kube-proxy comes first among its equals.
-        let follows_kube_proxy = self.awaits_kube_proxy()
-            && base.priority >= NAT_PRIORITY
-            && !table.jumps(&base.name, "KUBE-SERVICES");
-        let is_open = !self.has_passed_nat && !self.is_untracked;
-        base.hook == Hook::Prerouting && is_open && !follows_kube_proxy
-    }
-
-    fn base_chain(&mut self, table: &'a Table, base: &'a BaseChain) -> Step<'a> {
-        let policy = Site {
-            table,
-            base,
-            chain: &base.name,
-            rule: None,
-        };
-        let is_reply = self.stage == Stage::Reply;
-        let exit = self.chain(policy, 0).and_then(|exit| match exit {
-            Exit::Return(_) if base.drops => Err(Fate::Dropped {
-                site: policy,
-                is_reply,
-            }),
-            exit => Ok(exit),
-        });
-        match exit {
-            Ok(Exit::Accept(site) | Exit::Return(Some(site)))
-                if base.is_nat
-                    && self.proxy == Proxy::Netfilter
-                    && self.awaits_kube_proxy()
-                    && table.jumps(&base.name, "KUBE-SERVICES") =>
-            {
-                return Err(Fate::Untranslated(site));
-            }
-            Ok(Exit::Accept(site)) => self.outcome.accepts.push((site, is_reply)),
-            Ok(Exit::Translated) => self.pass_nat(),
-            Ok(Exit::Return(_)) => {}
-            Err(Fate::Dropped { site, .. }) if self.would_be_accepted(site) => {
-                self.outcome.is_supposed = true;
-            }
-            Err(fate) => return Err(fate),
-        }
-        Ok(())
-    }
-
-    /// Whether kube-proxy, were its chains there, would save the packet from a drop of all that is left.
-    fn would_be_accepted(&self, site: Site) -> bool {
-        let chain = match (site.table.name.as_str(), site.chain) {
-            ("filter", "FORWARD") => "KUBE-FORWARD",
-            ("filter", "INPUT") => "KUBE-NODEPORTS",
-            _ => return false,
-        };
-        let drops_all = (site.rule).is_none_or(|it| it.tests.is_empty() && it.doubts.is_empty());
-        drops_all && !site.table.jumps(site.chain, chain) && self.is_accepted_by(chain)
-    }
-
-    /// By one of kube-proxy's chains in the filter table.
-    fn is_accepted_by(&self, chain: &str) -> bool {
-        match chain {
-            _ if self.is_shunt() => false,
-            "KUBE-FORWARD" => self.stage == Stage::Reply || self.mark & MASQUERADE_MARK != 0,
-            "KUBE-NODEPORTS" | "KUBE-NODE-PORT" => self.trip.way.purpose == Purpose::HealthCheck,
-            _ => false,
-        }
-    }
-
-    fn chain(&mut self, chain: Site<'a>, depth: usize) -> Step<'a, Exit<'a>> {
-        for rule in chain.table.rules(chain.chain) {
-            if depth == DEEPEST || self.notes.is_spent() {
-                break;
-            }
-            let rule_at = Site {
-                rule: Some(rule),
-                ..chain
-            };
-            if !self.matches(rule, rule_at) {
-                continue;
-            }
-            for action in &rule.actions {
-                if let Some(verdict) = self.act(action, rule_at)?
-                    && let Some(exit) = self.follow(verdict, rule_at, depth)?
-                {
-                    return Ok(exit);
-                }
-            }
-        }
-        Ok(Exit::Return(None))
-    }
-
-    fn act(&mut self, action: &'a Action, site: Site<'a>) -> Step<'a, Option<&'a Verdict>> {
-        match action {
-            Action::Decide(verdict) => return Ok(Some(verdict)),
-            Action::Dispatch(operands, set) => {
-                return Ok(self.find(operands, set).and_then(|it| it.verdict.as_ref()));
-            }
-            Action::Mark { field, keep, value } => {
-                let value = value.apply(self.read(value.field).0);
-                let mark = match field {
-                    Field::Mark => &mut self.mark,
-                    _ => &mut self.connection_mark,
-                };
-                *mark = (*mark & keep) ^ value;
-            }
-            Action::Untrack if self.proxy == Proxy::Netfilter && self.awaits_kube_proxy() => {
-                return Err(Fate::Untranslated(site));
-            }
-            Action::Untrack => self.is_untracked = true,
-            Action::Scramble(_) | Action::Help => {}
-        }
-        Ok(None)
-    }
-
-    /// `None` if the chain goes on.
-    fn follow(
-        &mut self,
-        verdict: &'a Verdict,
-        site: Site<'a>,
-        depth: usize,
-    ) -> Step<'a, Option<Exit<'a>>> {
-        let is_reply = self.stage == Stage::Reply;
-        Ok(match verdict {
-            Verdict::Drop => return Err(Fate::Dropped { site, is_reply }),
-            Verdict::Divert => return Err(Fate::Diverted(site)),
-            Verdict::Accept => Some(Exit::Accept(site)),
-            Verdict::Queue => {
-                if self.awaits_kube_proxy() {
-                    self.notes.opaque.push(site);
-                }
-                Some(Exit::Accept(site))
-            }
-            Verdict::Return => Some(Exit::Return(Some(site))),
-            Verdict::Jump(chain) | Verdict::Goto(chain) if is_kube_proxys(chain) => {
-                if site.base.is_nat {
-                    self.awaits_kube_proxy().then_some(Exit::Translated)
-                } else {
-                    self.is_accepted_by(chain).then_some(Exit::Accept(site))
-                }
-            }
-            Verdict::Jump(chain) => {
-                let exit = self.chain(Site { chain, ..site }, depth + 1)?;
-                (!matches!(exit, Exit::Return(_))).then_some(exit)
-            }
-            Verdict::Goto(chain) => Some(self.chain(Site { chain, ..site }, depth + 1)?),
-        })
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use proxy_common::Protocol;
+/// Conntrack's entry.
+#[derive(Clone, Copy)]
+struct Connection {
+    dialled: Party,
+    /// Whom it expects the reply from.
+    answerer: Party,
+    masqueraded: Bdd,
+    mark: Mark,
+}
 
-    use super::*;
-    use crate::{
-        doctor::firewall::{
-            Language,
-            trip::{Evidence, Way},
-        },
-        plan::IpFamily,
-    };
+impl Connection {
+    fn to(server: Party) -> Self {
+        Self {
+            dialled: server,
+            answerer: server,
+            masqueraded: Bdd::NONE,
+            mark: NO_MARK,
+        }
+    }
+}
 
-    /// The kernel refuses such rules, so no lab can have them.
-    #[test]
-    fn a_cycle_of_jumps_ends_with_the_budget() {
-        let jump = || Rule {
-            actions: vec![Action::Decide(Verdict::Jump("again".into()))],
-            ..Rule::default()
+fn mark_of(number: u32) -> Mark {
+    std::array::from_fn(|bit| Bdd::of(number >> bit & 1 != 0))
+}
+
+impl<'a> Walk<'a, '_> {
+    fn is_ipvs(&self) -> bool {
+        self.proxy == Proxy::KubeProxy && self.course.scene.setup.mode == ProxyMode::Ipvs
+    }
+
+    /// The flows that kube-proxy marks for its masquerade.
+    fn masquerades(&self) -> Bdd {
+        if self.proxy == Proxy::KubeProxy && self.course.traffic.is_translated() {
+            return self.space.flag(Variable::MASQUERADES);
+        }
+        Bdd::NONE
+    }
+
+    fn toward_client(&self) -> Link {
+        if self.course.traffic.is_own() {
+            return Link::Fixed(LOOPBACK);
+        }
+        Link::Given(Variable::IN_DEVICE)
+    }
+
+    fn toward_server(&self) -> Link {
+        match self.connection.answerer {
+            server @ Party::Frontend => Link::Toward(server),
+            _ if self.is_server_local => Link::Fixed(LOOPBACK),
+            server if self.course.traffic.is_own() => Link::Toward(server),
+            _ => Link::Given(Variable::OUT_DEVICE),
+        }
+    }
+
+    fn start_over(&mut self, server: Party) {
+        (self.packet, self.connection) = (Packet::to(server), Connection::to(server));
+    }
+
+    fn request(&mut self) {
+        let (traffic, mut entrance) = (self.course.traffic, self.toward_client());
+        match (self.proxy, traffic) {
+            (Proxy::KubeProxy, _) if traffic.is_translated() => {
+                self.start_over(Party::Frontend);
+                self.awaits_kube_proxy = true;
+            }
+            (Proxy::Shunt, Traffic::Service(Stage::Ingress)) => self.probe(),
+            (Proxy::Shunt, Traffic::Encrypted) => {
+                entrance = self.space.device_named("shunt0");
+                // Conntrack never sees the replies to this tuple.
+                self.packet.invalid = self.space.equals(Variable::PROTOCOL, Protocol::Tcp as u8);
+                self.packet.masqueraded = Bdd::ALL;
+            }
+            _ => {}
+        }
+        if traffic.is_own() {
+            // The hook keeps the device that was chosen for the frontend.
+            let exit = if self.is_ipvs() {
+                entrance
+            } else {
+                self.toward_server()
+            };
+            self.hook(Hook::Output, [Link::None, exit]);
+        } else {
+            self.arrive(entrance);
+        }
+        self.note_mark(0);
+        let mut is_from_node = traffic.is_own();
+        // IPVS takes it in, and sends it on as if it were the node's own.
+        if self.is_ipvs() && self.awaits_kube_proxy {
+            if !is_from_node {
+                self.hook(Hook::Input, [entrance, Link::None]);
+            }
+            self.translate();
+            if self.is_server_local {
+                return;
+            }
+            self.hook(Hook::Output, [Link::None, self.toward_server()]);
+            is_from_node = true;
+        }
+        let entrance = (!is_from_node).then_some(entrance);
+        self.go_on(entrance, self.toward_server(), self.is_server_local);
+    }
+
+    fn reply(&mut self) {
+        let is_own = self.course.traffic.is_own();
+        self.packet = Packet {
+            leg: Leg::Reply,
+            masqueraded: self.connection.masqueraded,
+            invalid: self.packet.untracked,
+            ..Packet::to(self.connection.answerer)
         };
-        let firewall = Firewall {
-            family: IpFamily::V4,
-            kube_proxy: Vec::new(),
-            tables: vec![Table {
-                language: Language::Nftables,
-                family: "ip",
-                name: "disturbed".into(),
-                bases: vec![BaseChain {
-                    name: "again".into(),
-                    hook: Hook::Output,
-                    priority: 0,
-                    is_nat: false,
-                    drops: false,
-                    devices: Vec::new(),
-                }],
-                chains: [("again".into(), vec![jump(), jump()])].into(),
-            }],
+        let entrance = (!self.is_server_local).then(|| self.toward_server());
+        match entrance {
+            Some(entrance) => self.arrive(entrance),
+            None => self.hook(Hook::Output, [Link::None, self.toward_client()]),
+        }
+        self.note_mark(1);
+        self.go_on(entrance, self.toward_client(), is_own);
+    }
+
+    /// Leaves the translated copy, with the mark that the probe has earned.
+    fn probe(&mut self) {
+        let (space, setup) = (self.space, self.course.scene.setup);
+        let (mut mark, first_event) = (NO_MARK, self.fates.events.len());
+        if setup.probing != Probing::None {
+            self.start_over(Party::Frontend);
+            self.packet.leg = Leg::Probe;
+            if setup.probing == Probing::Route {
+                self.packet.mark = mark_of(probe::MARK);
+            }
+            self.arrive(self.toward_client());
+            mark = self.packet.mark;
+        }
+        if setup.probing == Probing::Route {
+            let bits = (0..32).filter(|bit| probe::MASK >> bit & 1 != 0);
+            let changed = bits.map(|bit| {
+                let now = std::mem::replace(&mut mark[bit], Bdd::NONE);
+                space.xor(now, mark_of(probe::MARK)[bit])
+            });
+            let mut spoilt = space.and(space.any(changed), self.flows);
+            self.flows = space.minus(self.flows, spoilt);
+            mark[MASQUERADE_BIT] = Bdd::NONE;
+            for at in (first_event..self.fates.events.len()).rev() {
+                let event = self.fates.events[at];
+                if matches!(event.effect, Effect::Marks(bits) if bits & probe::MASK != 0) {
+                    self.note(
+                        event.site,
+                        Effect::SpoilsProbe,
+                        space.and(spoilt, event.flows),
+                    );
+                    spoilt = space.minus(spoilt, event.flows);
+                }
+            }
+        }
+        self.start_over(Party::Backend);
+        let asked = mark_of(setup.mark);
+        self.packet.mark = std::array::from_fn(|bit| space.or(mark[bit], asked[bit]));
+    }
+
+    fn arrive(&mut self, entrance: Link) {
+        self.hook(Hook::Ingress, [entrance, Link::None]);
+        self.hook(Hook::Prerouting, [entrance, Link::None]);
+    }
+
+    /// From routing on. A packet of the node's own has no entrance.
+    fn go_on(&mut self, entrance: Option<Link>, exit: Link, is_for_node: bool) {
+        if let Some(entrance) = entrance {
+            if is_for_node {
+                return self.hook(Hook::Input, [entrance, Link::None]);
+            }
+            self.hook(Hook::Forward, [entrance, exit]);
+        }
+        self.hook(Hook::Postrouting, [entrance.unwrap_or(Link::None), exit]);
+        self.hook(Hook::Egress, [Link::None, exit]);
+        if is_for_node {
+            self.arrive(exit);
+            self.hook(Hook::Input, [exit, Link::None]);
+        }
+    }
+
+    fn note_mark(&mut self, leg: usize) {
+        for (known, bit) in self.fates.marks[leg].iter_mut().zip(self.packet.mark) {
+            *known = self.space.choose(self.part, bit, *known);
+        }
+    }
+
+    fn hook(&mut self, hook: Hook, devices: [Link; 2]) {
+        (self.packet.hook, self.packet.devices) = (hook, devices);
+        let firewall = self.course.scene.firewall;
+        let mut bases: Vec<_> = firewall.bases().filter(|it| it.1.hook == hook).collect();
+        bases.sort_by_key(|(_, base)| (base.turn(), !base.is_nat, base.priority));
+        let nat_turn = match hook {
+            Hook::Prerouting | Hook::Output => DNAT_PRIORITY,
+            Hook::Input | Hook::Postrouting => SNAT_PRIORITY,
+            _ => i32::MAX,
         };
-        let trip = Trip {
-            way: Way {
-                origin: Origin::Node,
-                purpose: Purpose::ClusterIp,
-                protocol: Protocol::Tcp,
-                entrance: &OWN_DEVICE,
-                port: None,
-                exit: None,
-                is_frontend_local: false,
-                masquerades: false,
-                admitted: None,
-                evidence: Evidence::Real,
-            },
-            client: [192, 0, 2, 1].into(),
-            frontend: ([10, 96, 0, 1], 80).into(),
-            backend: ([192, 0, 2, 1], 8080).into(),
+        let (early, rest) = bases.split_at(bases.partition_point(|it| it.1.turn() < nat_turn));
+        let (nat, late) = rest.split_at(rest.partition_point(|it| it.1.is_nat));
+        let probing = self.course.scene.setup.probing;
+        let is_checked =
+            (self.packet.leg, probing, hook) == (Leg::Probe, Probing::Netfilter, Hook::Prerouting);
+        for &(table, base) in early {
+            if !is_checked || base.priority < CHECKPOINT_PRIORITY {
+                self.filter(table, base);
+            }
+        }
+        if nat_turn == i32::MAX || is_checked {
+            return;
+        }
+        // Of two with one priority the newer comes first, and which that is cannot be read.
+        for &(table, base) in late {
+            if self.awaits_kube_proxy && base.priority == DNAT_PRIORITY && !base.drops {
+                self.filter(table, base);
+            }
+        }
+        match (self.packet.leg, nat_turn) {
+            (Leg::Reply, DNAT_PRIORITY) => self.packet.masqueraded = Bdd::NONE,
+            (Leg::Reply, _) => self.packet.server = self.connection.dialled,
+            (_, DNAT_PRIORITY) => self.destination_nat(nat),
+            _ => self.source_nat(nat),
+        }
+        for &(table, base) in late {
+            self.filter(table, base);
+        }
+    }
+
+    fn destination_nat(&mut self, bases: &[(&'a Table, &'a BaseChain)]) {
+        // A packet that has come round by the loopback has been here before.
+        if self.course.traffic.is_own() && self.packet.hook == Hook::Prerouting {
+            return;
+        }
+        let was_translated = self.connection.answerer != self.connection.dialled;
+        for &(table, base) in bases.iter().filter(|_| !was_translated) {
+            // Where its jump is not there to tell, kube-proxy comes first among its equals.
+            let has_jump = table.jumps(&base.name, "KUBE-SERVICES");
+            if !self.awaits_kube_proxy || base.priority < DNAT_PRIORITY || has_jump {
+                self.base_chain(table, base, self.space.not(self.packet.untracked));
+            }
+        }
+        if self.awaits_kube_proxy {
+            let bit = self.packet.mark[MASQUERADE_BIT];
+            self.packet.mark[MASQUERADE_BIT] = self.space.or(bit, self.masquerades());
+            if !self.is_ipvs() {
+                self.translate();
+            }
+        }
+    }
+
+    fn translate(&mut self) {
+        (self.packet.server, self.connection.answerer) = (Party::Backend, Party::Backend);
+        self.awaits_kube_proxy = false;
+    }
+
+    fn source_nat(&mut self, bases: &[(&'a Table, &'a BaseChain)]) {
+        let space = self.space;
+        if self.packet.hook == Hook::Postrouting {
+            self.connection.masqueraded = self.masquerades();
+            let bit = self.packet.mark[MASQUERADE_BIT];
+            self.packet.mark[MASQUERADE_BIT] = space.minus(bit, self.masquerades());
+        }
+        for &(table, base) in bases {
+            let settled = space.or(self.packet.untracked, self.connection.masqueraded);
+            self.base_chain(table, base, space.not(settled));
+        }
+        self.packet.masqueraded = space.or(self.packet.masqueraded, self.connection.masqueraded);
+    }
+
+    fn filter(&mut self, table: &'a Table, base: &'a BaseChain) {
+        let (space, devices) = (self.space, self.packet.devices);
+        let side = match base.hook {
+            Hook::Ingress => 0,
+            Hook::Egress => 1,
+            _ => return self.base_chain(table, base, Bdd::ALL),
         };
-        let mut notes = Notes::after(MOST_STEPS - 1000);
-        Walk::take(&firewall, &trip, Proxy::Netfilter, Guess::None, &mut notes);
-        assert_eq!(notes.steps, MOST_STEPS + 1);
+        space.reads_network.set(true);
+        for device in space.network.devices().filter(|it| base.is_on(&it.name)) {
+            let mut flows = space.on(devices[side], |it| it.index == device.index);
+            // The facts name a bridge, and any of its ports may be the one.
+            if let Some(bridge) = space.network.bridge_of(device.index) {
+                let is_another = space.doubt(("port", device.index, devices[side]));
+                let on_bridge = space.on(devices[side], |it| it.index == bridge);
+                flows = space.or(flows, space.minus(on_bridge, is_another));
+            }
+            self.packet.devices[side] = Link::Fixed(device.index);
+            self.base_chain(table, base, flows);
+        }
+        self.packet.devices = devices;
+    }
+
+    fn note(&mut self, site: Site<'a>, effect: Effect, flows: Bdd) {
+        if !flows.is_empty() {
+            self.fates.events.push(Event {
+                site,
+                leg: self.packet.leg,
+                effect,
+                flows,
+                mark: self.packet.mark,
+            });
+        }
     }
 }

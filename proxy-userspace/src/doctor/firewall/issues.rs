@@ -1,0 +1,174 @@
+//! Splitting the outcome of a comparison by the rules that are to blame.
+
+use proxy_common::{Protocol, blocks::Stage};
+
+use super::{
+    bdd::{Bdd, Projection},
+    compare::Comparison,
+    space::Variable,
+    walk::{Effect, Event, Leg, Traffic},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Problem {
+    /// The rule stops or diverts them under shunt alone.
+    Cut,
+    /// The rule stops or diverts them under kube-proxy, so shunt blocks them.
+    Enforced,
+    /// The rule stops some under kube-proxy, and shunt cannot tell which.
+    Overblocked,
+    /// The rule marks them differently, and routing reads that.
+    Astray,
+    /// The rule gives them a helper, which needs conntrack's NAT.
+    Unhelped,
+}
+
+#[derive(Clone, Copy)]
+pub struct Issue<'a> {
+    pub problem: Problem,
+    pub event: Event<'a>,
+    /// Their facts.
+    pub flows: Bdd,
+    /// If not, it rests on a rule that is not there, or on a doubt.
+    pub is_certain: bool,
+}
+
+#[derive(Default)]
+struct Issues<'a>(Vec<Issue<'a>>);
+
+impl<'a> Issues<'a> {
+    fn add(&mut self, problem: Problem, event: &Event<'a>, flows: Bdd, is_certain: bool) {
+        if !flows.is_empty() {
+            self.0.push(Issue {
+                problem,
+                event: *event,
+                flows,
+                is_certain,
+            });
+        }
+    }
+
+    /// Of the flows among `wanted` that shunt blocks, by the rule that stops them under kube-proxy.
+    fn add_blocks(&mut self, comparison: &Comparison<'a>, wanted: Bdd, problem: Problem) {
+        let Comparison {
+            space,
+            kube_proxy,
+            shunt,
+            ..
+        } = comparison;
+        let wanted = space.and(wanted, comparison.blocked);
+        for event in kube_proxy
+            .events
+            .iter()
+            .filter(|it| it.effect.is_final() && !wanted.is_empty())
+        {
+            let flows = space.possibly(space.all([event.flows, wanted, shunt.passing]));
+            let is_served = problem == Problem::Enforced || event.effect != Effect::Diverts;
+            self.add(
+                problem,
+                event,
+                if is_served { flows } else { Bdd::NONE },
+                true,
+            );
+        }
+    }
+
+    /// Blames the last rule that marks a flow under one proxy and not under the other.
+    fn add_strays(&mut self, comparison: &Comparison<'a>, wanted: Bdd) {
+        let Comparison {
+            space,
+            kube_proxy,
+            shunt,
+            ..
+        } = comparison;
+        let mut left = space.and(wanted, space.any(comparison.astray));
+        let is_mark = |it: &&Event| matches!(it.effect, Effect::Marks(_));
+        let sides = [(kube_proxy, shunt), (shunt, kube_proxy)];
+        for asks_both in [true, false] {
+            for (own, other) in sides {
+                for event in own.events.iter().rev().filter(is_mark) {
+                    let twins = other.events.iter().filter(|it| {
+                        asks_both
+                            && it.site.is(&event.site)
+                            && it.leg != Leg::Probe
+                            && it.leg == event.leg
+                    });
+                    let flows = space.minus(
+                        space.and(left, event.flows),
+                        space.any(twins.map(|it| it.flows)),
+                    );
+                    if !event.copies_a_mark() || !asks_both {
+                        left = space.minus(left, flows);
+                        self.add(Problem::Astray, event, space.possibly(flows), true);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// What passes under kube-proxy and cannot under shunt.
+pub fn against_passing<'a>(
+    comparison: &Comparison<'a>,
+    traffic: Traffic,
+    sockets: &Comparison,
+) -> Vec<Issue<'a>> {
+    let Comparison {
+        space,
+        kube_proxy,
+        shunt,
+        ..
+    } = comparison;
+    let (mut issues, mut passing) = (Issues::default(), kube_proxy.passing);
+    for event in kube_proxy
+        .events
+        .iter()
+        .filter(|it| it.effect == Effect::Helps)
+    {
+        if matches!(traffic, Traffic::Service(_)) {
+            issues.add(
+                Problem::Unhelped,
+                event,
+                space.possibly(space.and(event.flows, passing)),
+                true,
+            );
+        }
+    }
+    if traffic == Traffic::Service(Stage::OwnEgress) {
+        // Only those come there that were not translated at their socket.
+        let left = space.import(&sockets.space, sockets.blocked, &|_| Projection::Keep);
+        let sctp = space.equals(Variable::PROTOCOL, Protocol::Sctp as u8);
+        passing = space.and(passing, space.or(left, sctp));
+    }
+    let cut = space.minus(
+        space.minus(passing, shunt.passing),
+        space.plainly(shunt.passing),
+    );
+    let certain = space.possibly(space.minus(cut, kube_proxy.supposed));
+    let certain = space.minus(certain, space.possibly(shunt.passing));
+    for event in shunt
+        .events
+        .iter()
+        .filter(|it| it.effect.is_final() && !cut.is_empty())
+    {
+        let flows = space.possibly(space.and(event.flows, cut));
+        issues.add(Problem::Cut, event, space.and(flows, certain), true);
+        issues.add(Problem::Cut, event, space.minus(flows, certain), false);
+    }
+    if matches!(traffic, Traffic::Service(_)) {
+        let both = space.minus(
+            space.and(passing, shunt.passing),
+            space.any(comparison.astray),
+        );
+        issues.add_blocks(comparison, space.possibly(both), Problem::Overblocked);
+        issues.add_strays(comparison, passing);
+    }
+    issues.0
+}
+
+pub fn enforced<'a>(comparison: &Comparison<'a>) -> Vec<Issue<'a>> {
+    let mut issues = Issues::default();
+    issues.add_blocks(comparison, Bdd::ALL, Problem::Enforced);
+    issues.add_strays(comparison, Bdd::ALL);
+    issues.0
+}
