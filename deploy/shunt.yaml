@@ -178,6 +178,10 @@ spec:
             - name: bpffs
               mountPath: /sys/fs/bpf
               mountPropagation: HostToContainer
+            - name: cgroups
+              mountPath: /sys/fs/cgroup
+              readOnly: true
+              recursiveReadOnly: IfPossible
             - name: gate
               mountPath: /var/lib/shunt
       volumes:
@@ -187,6 +191,10 @@ spec:
         - name: bpffs
           hostPath:
             path: /sys/fs/bpf
+            type: Directory
+        - name: cgroups
+          hostPath:
+            path: /sys/fs/cgroup
             type: Directory
         - name: gate
           hostPath:
@@ -278,6 +286,10 @@ spec:
             - name: bpffs
               mountPath: /sys/fs/bpf
               mountPropagation: HostToContainer
+            - name: cgroups
+              mountPath: /sys/fs/cgroup
+              readOnly: true
+              recursiveReadOnly: IfPossible
             - name: gate
               mountPath: /var/lib/shunt
       containers:
@@ -303,6 +315,10 @@ spec:
         - name: bpffs
           hostPath:
             path: /sys/fs/bpf
+            type: Directory
+        - name: cgroups
+          hostPath:
+            path: /sys/fs/cgroup
             type: Directory
         - name: gate
           hostPath:

@@ -88,7 +88,7 @@ fn the_gate_is_on_and_keeps_its_record_on_the_nodes_disk() -> Result<()> {
             let pod = &rendered.find("DaemonSet", name)?["spec"]["template"]["spec"];
             let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
             let mut flags = items(&pod[list][0]["args"]);
-            let own = ["--gate", "--service-node", "--acknowledge"];
+            let own = ["--gate", "--no-gate", "--service-node", "--acknowledge"];
             flags.retain(|it| own.iter().any(|own| it.to_string().contains(own)));
             let mounts = items(&pod[list][0]["volumeMounts"]);
             let mount = mounts.iter().find(|it| it["mountPath"] == "/var/lib/shunt");
@@ -110,7 +110,7 @@ fn the_gate_is_on_and_keeps_its_record_on_the_nodes_disk() -> Result<()> {
             json!({"acknowledge": []}),
             json!([[gate, usual], "/var/lib/shunt"]),
         ),
-        (json!({"gate": false}), json!([[usual], null])),
+        (json!({"gate": false}), json!([["--no-gate", usual], null])),
         (
             json!({"acknowledge": ["tc-ahead", "firewall-drops.0a1b2c3d"], "nodePortRange": "80-9000", "folder": "/opt/shunt"}),
             json!([
@@ -126,6 +126,34 @@ fn the_gate_is_on_and_keeps_its_record_on_the_nodes_disk() -> Result<()> {
     ];
     check_all(cases, |(values, expected)| {
         expect_equal(&gates(values.clone())?, &json!([expected, expected]))
+    })
+}
+
+#[test]
+fn the_agent_and_the_drain_read_the_nodes_cgroups_with_three_capabilities() -> Result<()> {
+    const PATH: &str = "/sys/fs/cgroup";
+    let rendered = render(&json!({}))?;
+    let pods = [("shunt", "containers"), ("shunt-drain", "initContainers")];
+    check_all(pods, |&(name, list)| {
+        let pod = &rendered.find("DaemonSet", name)?["spec"]["template"]["spec"];
+        let find = |list: &Value, field: &str, value: &Value| {
+            let mut items = list.as_array().into_iter().flatten();
+            items
+                .find(|it| it[field] == *value)
+                .cloned()
+                .unwrap_or_default()
+        };
+        let mount = find(&pod[list][0]["volumeMounts"], "mountPath", &json!(PATH));
+        let volume = find(&pod["volumes"], "name", &mount["name"]);
+        let added = &pod[list][0]["securityContext"]["capabilities"]["add"];
+        expect_equal(
+            &json!([
+                mount["readOnly"],
+                volume["hostPath"]["path"],
+                added.as_array().map(Vec::len)
+            ]),
+            &json!([true, PATH, 3]),
+        )
     })
 }
 

@@ -43,7 +43,7 @@
 
 {{- define "shunt.checkArguments" -}}
   {{- $discarded := `bind-address.*|cluster-cidr|config-sync-period|conntrack-.*|detect-local-mode|feature-gates|healthz-.*|iptables-.*|ipvs-.*|kube-api-.*|kubeconfig|masquerade-all|metrics-.*|nodeport-addresses|oom-score-adj|pod-.*|profiling|proxy-mode` -}}
-  {{- $reserved := `acknowledge|cleanup|config|drain|drain-deadline|gate|hostname-override|init-only|manifests|master|probe-bind-address|service-node-port-range|write-config-to` -}}
+  {{- $reserved := `acknowledge|cleanup|config|drain|drain-deadline|gate|hostname-override|init-only|manifests|master|no-gate|probe-bind-address|service-node-port-range|write-config-to` -}}
   {{- range . -}}
     {{- $flag := regexFind `^--[^=\s]+` . -}}
     {{- if regexMatch (printf "^--(%s)$" $discarded) $flag -}}

@@ -51,6 +51,8 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- with .Values.doctor }}
 {{- if .gate }}
 - --gate=/var/lib/shunt
+{{- else }}
+- --no-gate
 {{- end }}
 - --service-node-port-range={{ .nodePortRange }}
 {{- range .acknowledge }}
@@ -81,9 +83,16 @@ volumeMounts:
     mountPropagation: {{ . }}
 {{- end -}}
 
-{{/* The agent records there that its node has passed the gate, and the drain removes that. */}}
+{{/*
+The socket programs attach to the node's root cgroup, where the runtime would show only the container's.
+In the gate's folder the agent records that its node has passed, and the drain removes that.
+*/}}
 {{- define "shunt.agentMounts" -}}
 {{ include "shunt.mounts" "HostToContainer" }}
+  - name: cgroups
+    mountPath: /sys/fs/cgroup
+    readOnly: true
+    recursiveReadOnly: IfPossible
 {{- if .Values.doctor.gate }}
   - name: gate
     mountPath: /var/lib/shunt
@@ -98,6 +107,10 @@ volumes:
   - name: bpffs
     hostPath:
       path: /sys/fs/bpf
+      type: Directory
+  - name: cgroups
+    hostPath:
+      path: /sys/fs/cgroup
       type: Directory
 {{- if .Values.doctor.gate }}
   - name: gate
