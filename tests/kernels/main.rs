@@ -6,6 +6,7 @@ mod ipvs;
 mod matrix;
 mod modules;
 mod nfs;
+mod open_vswitch;
 mod sctp;
 mod stacked;
 mod sysctls;

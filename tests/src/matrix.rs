@@ -151,7 +151,7 @@ impl<'a> Matrix<'a> {
 /// Whether the CNI hides a pod's address from a backend that is no pod.
 fn masquerades_pods(network: Network, backend: Backend, family: Family) -> bool {
     match network {
-        Network::Routed | Network::Tap | Network::Kata => false,
+        Network::Routed | Network::Tap | Network::Kata | Network::OpenVswitch => false,
         Network::Vpc => (backend, family) == (Backend::Outside, Family::V4),
         Network::Overlay
         | Network::Bridge { .. }

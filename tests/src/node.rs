@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 
-use crate::network::Relay;
 use crate::sandbox::Sandbox;
 use crate::{Dual, Host, Network, address};
 
@@ -20,7 +19,7 @@ pub struct Node {
     next_pod: AtomicU16,
     /// The node's end of each pod's link, by the pod's name.
     devices: Mutex<HashMap<String, String>>,
-    relays: Mutex<Vec<Relay>>,
+    helpers: Mutex<Vec<Box<dyn Send>>>,
 }
 
 impl Node {
@@ -39,7 +38,7 @@ impl Node {
             network,
             next_pod: AtomicU16::new(Self::FIRST_POD),
             devices: Mutex::default(),
-            relays: Mutex::default(),
+            helpers: Mutex::default(),
         })
     }
 
@@ -76,9 +75,9 @@ impl Node {
         device.with_context(|| format!("{} is not on {}", pod.name, self.host.name))
     }
 
-    /// Lets `relay` run for as long as the node exists.
-    pub(crate) fn keep(&self, relay: Relay) {
-        self.relays.lock().unwrap().push(relay);
+    /// Lets a relay or a daemon run for as long as the node exists.
+    pub(crate) fn keep(&self, helper: impl Send + 'static) {
+        self.helpers.lock().unwrap().push(Box::new(helper));
     }
 
     /// The pods' gateway, in the networks that take it from the node's range.

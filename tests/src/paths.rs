@@ -35,6 +35,11 @@ pub fn tools() -> PathBuf {
     workspace().join("target/tools")
 }
 
+/// Where Open vSwitch is unpacked, with the libraries that the system lacks.
+pub fn open_vswitch() -> PathBuf {
+    tools().join("openvswitch")
+}
+
 /// `PATH` with the project's tools first, and the `sbin` folders that a plain user's lacks.
 pub fn search_path() -> OsString {
     let mut path = tools().join("bin").into_os_string();

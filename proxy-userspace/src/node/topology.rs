@@ -75,7 +75,8 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Master {
     Bridge(u32),
-    /// A bond, a team, or the synthetic device over a virtual function.
+    /// The stack gets its packets only through another device: a bond, a team, the synthetic device
+    /// over a virtual function, or an internal port of Open vSwitch.
     Aggregate,
 }
 
@@ -250,6 +251,11 @@ impl NetDevice {
                                 device.master = master.map(Master::Bridge);
                             }
                             LinkInfo::PortKind(InfoPortKind::Team) => {
+                                device.master = Some(Master::Aggregate);
+                            }
+                            LinkInfo::PortKind(InfoPortKind::Other(kind))
+                                if kind == "openvswitch" =>
+                            {
                                 device.master = Some(Master::Aggregate);
                             }
                             LinkInfo::PortKind(InfoPortKind::Vrf) => device.master = None,

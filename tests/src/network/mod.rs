@@ -5,6 +5,7 @@ pub mod cni;
 mod flannel;
 mod kind;
 pub mod link;
+mod open_vswitch;
 mod relay;
 mod routed;
 mod tap;
@@ -16,7 +17,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
-pub(crate) use self::relay::Relay;
+use self::relay::Relay;
 use crate::{Dual, Host, Node};
 
 /// The device by which a node, a pod or the outside host reaches everything else.
@@ -46,6 +47,8 @@ pub enum Network {
     Tap,
     /// Kata: the tap device is in the pod's namespace, where tc joins it to the veth.
     Kata,
+    /// Antrea: Open vSwitch holds the pods, and drops invalid connections. It needs the module.
+    OpenVswitch,
 }
 
 impl Network {
@@ -66,6 +69,7 @@ impl Network {
             Self::WireGuard => Box::new(tunnel::Tunnel::WireGuard),
             Self::Ipip => Box::new(tunnel::Tunnel::Ipip),
             Self::Tap => Box::new(tap::Tap),
+            Self::OpenVswitch => Box::new(open_vswitch::OpenVswitch),
             Self::Kata => Box::new(tap::Kata),
         }
     }

@@ -1,11 +1,14 @@
 //! A Debian kernel, QEMU to boot it, and the tools that only its tests need.
 //!
 //! All are unpacked, not installed: a kernel would join the boot menu, QEMU may conflict with a
-//! newer one of its own tools, and WireGuard's come with services.
+//! newer one of its own tools, and WireGuard's and Open vSwitch's come with services.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use shunt_lab::paths;
 use xshell::{Shell, cmd};
 
 use super::{apt::Apt, cache, find, is_installed, link, tool};
@@ -53,19 +56,8 @@ pub fn install(sh: &Shell, apt: &Apt, series: &str) -> Result<()> {
             "qemu-system-data",
             "seabios",
         ];
-        let plan = cmd!(
-            sh,
-            "apt-get install --simulate --no-install-recommends {wanted...}"
-        )
-        .quiet()
-        .read()?;
-        let mut packages: Vec<_> = plan
-            .lines()
-            .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
-            .collect();
-        packages.extend(wanted.into_iter().chain(["busybox-static"]));
-        packages.sort_unstable();
-        packages.dedup();
+        let mut packages = with_missing_dependencies(sh, &wanted)?;
+        packages.push("busybox-static".into());
         unpack(sh, &packages, &qemu, |_| Ok(()))?;
     }
 
@@ -77,6 +69,19 @@ pub fn install(sh: &Shell, apt: &Apt, series: &str) -> Result<()> {
         }
         link(&tools.join("usr/bin/wg"), &tool("wg"))?;
     }
+
+    let switch = cache()?.join("openvswitch");
+    if !switch.exists() {
+        apt.update("Open vSwitch")?;
+        let wanted = ["openvswitch-switch", "openvswitch-common"];
+        unpack(
+            sh,
+            &with_missing_dependencies(sh, &wanted)?,
+            &switch,
+            |_| Ok(()),
+        )?;
+    }
+    link(&switch, &paths::open_vswitch())?;
 
     let kernel = cache()?.join(format!("linux-{series}"));
     if !kernel.exists() {
@@ -113,10 +118,21 @@ pub fn install(sh: &Shell, apt: &Apt, series: &str) -> Result<()> {
     Ok(())
 }
 
+fn with_missing_dependencies(sh: &Shell, wanted: &[&str]) -> Result<Vec<String>> {
+    let plan = cmd!(
+        sh,
+        "apt-get install --simulate --no-install-recommends {wanted...}"
+    );
+    let plan = plan.quiet().read()?;
+    let missing = (plan.lines()).filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    let packages: BTreeSet<_> = missing.chain(wanted.iter().copied()).collect();
+    Ok(packages.into_iter().map(Into::into).collect())
+}
+
 /// `folder` appears only when it is complete.
 fn unpack(
     sh: &Shell,
-    packages: &[&str],
+    packages: &[impl AsRef<OsStr>],
     folder: &Path,
     finish: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
