@@ -67,6 +67,8 @@ enum Part {
     Hooks,
     /// Request and reply in a cluster that has a UDP NodePort
     UdpNodePort,
+    /// Traffic that is no Service's, beside many UDP NodePorts or load balancer ports
+    Frontends,
     /// Small packets forwarded by one core
     Xdp,
     /// A new connection among many Services, backends and flows

@@ -99,7 +99,7 @@ impl Trial {
             ensure!(!self.proxy.is_shunt(), "shunt {}", self.hit_the_cap());
             return Ok(running);
         };
-        // shunt is healthy only once the node's own sockets have their routes too.
+        // A start is over only once the proxy is healthy too.
         while running.agent.health()? != 200 {
             ensure!(
                 start.elapsed() < 2 * self.cap,

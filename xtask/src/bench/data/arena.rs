@@ -104,7 +104,7 @@ impl Arena {
         Ok(arenas)
     }
 
-    fn new(contender: Contender, network: Network) -> Result<Self> {
+    pub fn new(contender: Contender, network: Network) -> Result<Self> {
         let source = match contender.proxy() {
             Some(proxy) if !proxy.is_shunt() => Source::ApiServer,
             _ => Source::Manifests,

@@ -7,6 +7,7 @@
 mod arena;
 mod balancing;
 mod forwarding;
+mod frontends;
 mod hooks;
 mod instructions;
 mod programs;
@@ -101,12 +102,16 @@ pub fn measure(options: &super::Options, report: &mut Report) -> Result<()> {
         turns: Turns::new(rounds),
     };
     let networks = match options.data.network {
-        Some(network) => vec![network],
-        None if size == Size::Smallest => vec![PodNetwork::Routed],
-        None => vec![PodNetwork::Routed, PodNetwork::Overlay],
+        Some(PodNetwork::Routed) => vec![Network::Routed],
+        Some(PodNetwork::Overlay) => vec![Network::Overlay],
+        None if size == Size::Smallest => vec![Network::Routed],
+        None => vec![Network::Routed, Network::Overlay],
     };
-    for network in networks {
+    for &network in &networks {
         compare_on(network, options, &plan, report)?;
+    }
+    if options.wants(Part::Frontends) {
+        report.add([frontends::measure(&networks, &plan)?])?;
     }
     if options.wants(Part::Scale) {
         report.add([scale::growth(&plan)?])?;
@@ -126,14 +131,14 @@ pub fn measure(options: &super::Options, report: &mut Report) -> Result<()> {
 }
 
 fn compare_on(
-    network: PodNetwork,
+    network: Network,
     options: &super::Options,
     plan: &Plan,
     report: &mut Report,
 ) -> Result<()> {
     let mut traffic = TRAFFIC.to_vec();
     traffic.retain(|&(part, ..)| options.wants(part));
-    let wants_hooks = options.wants(Part::Hooks) && network == PodNetwork::Routed;
+    let wants_hooks = options.wants(Part::Hooks) && network == Network::Routed;
     let wants_udp = options.wants(Part::UdpNodePort) || options.wants(Part::Xdp);
     if traffic.is_empty() && !wants_hooks && !wants_udp {
         return Ok(());
@@ -141,10 +146,6 @@ fn compare_on(
 
     let mut contenders = Contender::ALL.to_vec();
     contenders.retain(|contender| !options.data.without.contains(contender));
-    let network = match network {
-        PodNetwork::Routed => Network::Routed,
-        PodNetwork::Overlay => Network::Overlay,
-    };
     let arenas = Arena::for_each_of(&contenders, network)?;
     for (_, route, loads) in traffic {
         for &load in loads {
@@ -159,7 +160,7 @@ fn compare_on(
         return Ok(());
     }
 
-    // Last, since shunt adds a routing rule for it, and a namespace that has ever had one stays slower.
+    // Last, so that the other parts measure a cluster without one.
     side_by_side(&arenas, Arena::add_udp_node_port)?;
     if options.wants(Part::UdpNodePort) {
         let mut request = traffic::measure(&arenas, Route::SameNode, Load::Request, plan)?;
