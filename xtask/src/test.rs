@@ -20,6 +20,8 @@ fn short_set(series: &str) -> &'static [&'static str] {
             "counting_filters",
             "sctp::associations",
             "modules::",
+            "prerouting::nftables_rules::plain",
+            "sockets::names::the_peer_is_the_frontend::plain",
         ],
         _ => &[VERIFIER, "ipsec::tunnels", "stacked::accelerated"],
     }
@@ -63,6 +65,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         (
             vec![xtask, "in-vm".into(), series.clone()],
             &[
+                "--test=firewalls",
                 "--test=kernels",
                 "--test=networks",
                 "--test=packets",
@@ -142,7 +145,7 @@ pub fn in_vm(sh: &Shell, series: &str, mut command: Vec<String>) -> Result<()> {
     results.fold(Ok(()), Result::and)
 }
 
-/// Two suites would take hours there, so only their tests that depend most on the kernel run.
+/// Three suites would take hours there, so only their tests that depend most on the kernel run.
 fn is_for_vm(command: &[String], test: &str) -> bool {
     const RESTARTS: [&str; 5] = [
         "::a_hundred_kills",
@@ -154,6 +157,11 @@ fn is_for_vm(command: &[String], test: &str) -> bool {
     let is_suite = |name| (command.iter()).any(|word| word.contains(&format!("/deps/{name}-")));
     if is_suite("networks") {
         test.ends_with("::classic")
+    } else if is_suite("firewalls") {
+        // kube-proxy only proves the expectations, and random rule sets are for whoever asks.
+        let asks = |word: &String| word.starts_with("SHUNT_FIREWALL_RULE_SETS=");
+        !test.ends_with("::kube_proxy")
+            && (!test.starts_with("differential::") || command.iter().any(asks))
     } else if is_suite("reliability") {
         RESTARTS.iter().any(|name| test.contains(name))
     } else {
