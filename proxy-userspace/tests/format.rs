@@ -10,6 +10,8 @@ use serde_json::Value;
 use shunt::dataplane::{Schema, pinned_maps};
 
 const RECORDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/layouts");
+/// Fields that the releases leave zero, and that a later build may therefore put to use.
+const UNUSED: [&str; 2] = ["padding", "value.requests.mac."];
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Layout {
@@ -98,7 +100,8 @@ impl Layout {
         if new.shape != self.shape {
             return Some(format!("{} became {}", self.shape, new.shape));
         }
-        let mut used = self.fields.iter().filter(|it| !it.0.contains("padding"));
+        let is_unused = |path: &str| UNUSED.iter().any(|it| path.contains(it));
+        let mut used = self.fields.iter().filter(|(path, _)| !is_unused(path));
         let lost = used.find(|(path, old)| match new.fields.get(*path) {
             Some(new) => !extends(new, old),
             None => !new.fields.values().any(|new| extends(new, old)),

@@ -63,6 +63,22 @@ fn it_is_rebuilt_under_xdp() -> Result<()> {
     check_rebuild(Network::Routed, &["--accelerate"])
 }
 
+/// Both states have a link in prerouting, and neither may take the other's probes.
+#[test]
+fn it_is_rebuilt_behind_a_firewall_that_judges_probes() -> Result<()> {
+    Stage::run(Network::Routed, |stage| {
+        stage.node.host.add_nftables_rules(
+            "table inet edge { chain early { type filter hook prerouting priority raw; \
+             udp dport 32000 drop; ip daddr 10.96.9.9 drop; }; }",
+        )?;
+        drop(stage.start(&[])?);
+        stage.under_new_connections(|| {
+            stage.make_state_newer()?;
+            stage.finish_handover(&[]).map(drop)
+        })
+    })
+}
+
 fn check_rebuild(network: Network, flags: &[&str]) -> Result<()> {
     Stage::run(network, |stage| {
         // A qdisc gives this device the early and the late program.
