@@ -105,6 +105,23 @@ impl Flow {
         }
     }
 
+    /// Checks that the kernel has connected the socket, which is `client`'s, to a backend.
+    pub fn expect_translation_at_socket(&self, client: &Host) -> Result<()> {
+        self.ask()?;
+        let (kind, own) = match &self.transport {
+            Transport::Tcp(stream) => ("--tcp", stream.local_addr()?),
+            Transport::Udp(socket) => ("--udp", socket.local_addr()?),
+        };
+        // Unlike `getpeername`, this shows the address that packets are made with.
+        let listing = client.run(&format!("ss {kind} --numeric --no-header src {own}"))?;
+        let peer = listing
+            .split_whitespace()
+            .last()
+            .context("ss finds no socket")?;
+        ensure!(peer.parse::<SocketAddr>()? != self.destination, "{listing}");
+        Ok(())
+    }
+
     fn exchange(&self) -> Result<String> {
         match &self.transport {
             Transport::Tcp(stream) => {

@@ -71,7 +71,7 @@ pub fn meaning(node: &Host) -> Result<Vec<String>> {
 /// The kernel's numbers of the programs that the pinned links and the node's filters hold.
 pub fn attached_programs(node: &Host) -> Result<BTreeSet<u32>> {
     let script = format!(
-        "for pin in $(find {PINS}/links -type f); do bpftool link show pinned $pin; done
+        "for pin in $(find {PINS} -type f -path '*/links/*' -o -type f -path '*/hooks/*'); do bpftool link show pinned $pin; done
         for device in $(ls /sys/class/net); do
             tc filter show dev $device ingress; tc filter show dev $device egress
         done | grep shunt_ | sed 's/ id / prog /'"

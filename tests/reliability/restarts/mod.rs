@@ -1,6 +1,7 @@
 //! What holds while agents are killed, replaced, absent or hindered.
 
 mod absence;
+mod cgroups;
 mod classic;
 mod handover;
 mod kills;

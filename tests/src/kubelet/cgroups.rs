@@ -5,7 +5,7 @@ use std::{fs, process};
 
 use anyhow::{Context, Result};
 
-use crate::cgroup::{Janitor, MOUNTS};
+use crate::cgroup::{self, Janitor, MOUNTS};
 
 /// Where the node's daemons go. In version 2, a cgroup with children has no process itself.
 pub const DAEMONS: &str = "daemons";
@@ -26,10 +26,16 @@ impl Cgroups {
     pub fn new(node: &str) -> Result<Self> {
         let name = format!("shunt-lab-{}-{node}", process::id());
         let memberships = fs::read_to_string("/proc/self/cgroup")?;
-        let subtrees = plan(&memberships, &name, Path::is_dir);
+        let mut subtrees = plan(&memberships, &name, Path::is_dir);
+        let janitor = Janitor::start(subtrees.iter().map(|subtree| &subtree.path))?;
+        // Beside version 1 the kubelet needs nothing of version 2. So the node can have a root there
+        // that holds this process too, and with it the sockets that tests make on the node.
+        if let Some(unified) = subtrees.iter_mut().find(|it| it.hierarchy == "unified") {
+            unified.path = cgroup::next_root()?;
+        }
         let cgroups = Self {
-            _janitor: Janitor::start(subtrees.iter().map(|subtree| &subtree.path))?,
             subtrees,
+            _janitor: janitor,
         };
         for Subtree { path, .. } in &cgroups.subtrees {
             create(path)?;
@@ -62,7 +68,7 @@ fn plan(memberships: &str, name: &str, exists: impl Fn(&Path) -> bool) -> Vec<Su
 }
 
 fn create(path: &Path) -> Result<()> {
-    fs::create_dir(path).with_context(|| format!("making the cgroup {}", path.display()))?;
+    fs::create_dir_all(path).with_context(|| format!("making the cgroup {}", path.display()))?;
     // A new cpuset of version 1 has no processor, and takes no process.
     if path.join("tasks").exists() && path.join("cpuset.cpus").exists() {
         for file in ["cpuset.cpus", "cpuset.mems"] {

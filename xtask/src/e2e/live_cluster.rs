@@ -126,7 +126,7 @@ fn expect_served_by_shunt(node: &Host, load: &Load) -> Result<()> {
     // Half of the routes go through this node.
     let (count, least) = (opened()? - before, load.routes.len() as u64 / 2);
     ensure!(count >= least, "shunt opened {count} flows of {least}");
-    Ok(())
+    workload::expect_translation_at_sockets(load.routes, node)
 }
 
 /// With the agent's capabilities, and no shell.

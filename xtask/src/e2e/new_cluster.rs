@@ -44,6 +44,9 @@ pub fn play(cluster: &Cluster, pristine: &[Traces]) -> Result<Workload> {
     let workload = Workload::create(cluster)?;
     let routes = workload.routes(cluster)?;
     workload::wait_for_backends(cluster, &routes, REPLICAS)?;
+    for node in cluster.nodes() {
+        workload::expect_translation_at_sockets(&routes, node)?;
+    }
     Load::during(&routes, |load| {
         load.open_lasting_flows()?;
         load.end_lasting_flows()

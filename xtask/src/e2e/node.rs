@@ -41,7 +41,8 @@ impl Traces {
         Ok(Self(lines))
     }
 
-    /// `programs` are those that shunt had attached.
+    /// `programs` are those that shunt had attached, to devices, the cgroup and netfilter. Any link
+    /// would keep its program loaded.
     pub fn expect_again(&self, node: &Host, programs: &BTreeSet<u32>) -> Result<()> {
         let now = Self::on(node)?;
         let changes: Vec<_> = self.0.symmetric_difference(&now.0).collect();
@@ -147,7 +148,7 @@ pub fn expect_proper_agent(node: &Host) -> Result<()> {
         );
     }
     let mounts = process_file(node, PROBE_PORT, "mounts")?;
-    for path in ["/", "/sys", "/proc/sys"] {
+    for path in ["/", "/sys", "/sys/fs/cgroup", "/proc/sys"] {
         let mut mounts = mounts
             .lines()
             .map(|line| line.split(' ').collect::<Vec<_>>());

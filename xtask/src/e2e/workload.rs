@@ -40,6 +40,14 @@ impl Route {
     }
 }
 
+/// This process is in no pod, so its sockets meet only programs on the node's root cgroup.
+pub fn expect_translation_at_sockets(routes: &[Route], node: &Host) -> Result<()> {
+    let own = routes.iter().filter(|route| route.client.name == node.name);
+    check_all(own, |route| {
+        (route.open()?.connected()?).expect_translation_at_socket(node)
+    })
+}
+
 impl fmt::Debug for Route {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (client, frontend) = (&self.client.name, self.frontend);
