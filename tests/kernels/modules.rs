@@ -33,15 +33,18 @@ fn each_missing_one_gets_one_message_whose_remedy_works() -> Result<()> {
         Ok(())
     };
 
-    // Without veth only `shunt0` is missing, so that lack alone does not end the agent.
     let (log, code) = start_agent()?;
     ensure!(code == Some(1), "{log:#?}");
-    expect_once(&log, "WARN", "veth", "CONFIG_VETH")?;
     expect_once(&log, "ERROR", "sch_ingress", "CONFIG_NET_SCH_INGRESS")?;
 
     let (log, code) = start_agent()?;
     ensure!(code == Some(1), "{log:#?}");
     expect_once(&log, "ERROR", "cls_bpf", "CONFIG_NET_CLS_BPF")?;
+
+    // Without veth only `shunt0` is missing, so that lack alone does not end the agent.
+    let (log, code) = start_agent()?;
+    ensure!(code.is_none(), "{log:#?}");
+    expect_once(&log, "WARN", "veth", "CONFIG_VETH")?;
 
     let (log, code) = start_agent()?;
     let complains = log.iter().any(|line| line.contains("modprobe"));

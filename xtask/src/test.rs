@@ -20,7 +20,7 @@ fn short_set(series: &str) -> &'static [&'static str] {
             "counting_filters",
             "sctp::associations",
             "modules::",
-            "prerouting::nftables_rules::plain",
+            "prerouting::iptables_rules::plain",
             "sockets::names::the_peer_is_the_frontend::plain",
         ],
         _ => &[VERIFIER, "ipsec::tunnels", "stacked::accelerated"],
