@@ -1,11 +1,12 @@
 //! Rules ahead of destination NAT, which name a frontend. They block just the clients that they name.
 
 use std::net::IpAddr;
+use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use shunt_lab::cases::check_each;
-use shunt_lab::{Family, Network, Protocol, Proxy, within};
+use anyhow::{Context, Result, bail, ensure};
+use shunt_lab::cases::{check_all, check_each};
+use shunt_lab::{Family, Flow, Network, Protocol, Proxy, eventually, is_refusal, within};
 
 use crate::support::{
     Backend, Client, Dial, Expected, Frontend, Stage, Tool, nft_family, stranger,
@@ -17,6 +18,8 @@ tests!(iptables_rules: plain, accelerated, kube_proxy => check_iptables);
 tests!(a_set_that_was_there_first: plain, accelerated, kube_proxy => check_large_set);
 tests!(fragmented_first_datagrams: plain, accelerated, kube_proxy => check_fragments);
 tests!(a_rule_added_while_no_agent_runs: plain, accelerated, kube_proxy => check_without_agent);
+tests!(a_reused_source_port: plain, accelerated, kube_proxy => check_reused_port);
+tests!(receive_packet_steering: plain, kube_proxy => check_packet_steering);
 
 const NAMED: [Client; 2] = [Client::Pod, Client::Outside];
 /// With the frontends of the others left open, though one of them has the same pod.
@@ -187,5 +190,60 @@ fn check_without_agent(proxy: Proxy) -> Result<()> {
         })?;
         stage.node.host.add_nftables_rules(REMOVE)?;
         stage.expect(&dials, |_| Expected::Answered)
+    })
+}
+
+/// A new connection is judged anew, though its tuple is that of one which has just ended.
+fn check_reused_port(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |stage| {
+        let dials = Dial::those(|dial| is_blocked(dial) && dial.protocol == Protocol::Tcp);
+        let _agent = stage.serve(proxy, &dials)?;
+        let cases: Vec<_> = dials.into_iter().zip(40000..).collect();
+        let connect = |&(dial, port): &(Dial, u16)| {
+            Flow::open_from(
+                stage.client(dial.client),
+                port,
+                dial.protocol,
+                stage.destination(dial),
+            )
+        };
+        check_all(&cases, |case| connect(case)?.ask().map(drop))?;
+        for client in NAMED {
+            // Ends TIME-WAIT on the client, which the node does not notice.
+            eventually("the client has forgotten its connections", || {
+                let host = stage.client(client);
+                host.run("ss --kill --tcp state connected")?;
+                ensure!(host.run("ss --no-header --tcp state connected")?.is_empty());
+                Ok(())
+            })?;
+        }
+        block(&stage, Hook::Raw, "reject", |f| named_clients(&stage, f))?;
+        check_all(&cases, |case| match connect(case) {
+            Ok(_) => bail!("it connects"),
+            Err(error) if is_refusal(&error) => Ok(()),
+            Err(error) => Err(error),
+        })
+    })
+}
+
+/// With RPS, a bridge hands a packet up through another queue, so prerouting sees it later.
+fn check_packet_steering(proxy: Proxy) -> Result<()> {
+    let network = Network::Bridge {
+        netfilter: false,
+        hairpin: true,
+    };
+    Stage::run(network, proxy, |stage| {
+        // Without `br_netfilter`, kube-proxy cannot restore a reply from a pod on the same bridge.
+        let dials = Dial::those(|dial| dial.backend.is_remote() || !dial.client.is_pod());
+        let _agent = stage.serve(proxy, &dials)?;
+        block(&stage, Hook::Raw, "drop", |f| named_clients(&stage, f))?;
+        let all_cpus = (1_u64 << thread::available_parallelism()?.get().min(8)) - 1;
+        check_each(["cni0", "*"], |devices| {
+            let script = format!(
+                "for it in /sys/class/net/{devices}/queues/rx-*/rps_cpus; do echo {all_cpus:x} > $it; done"
+            );
+            stage.node.host.run_with_input("sh -e", &script)?;
+            stage.expect(&dials, |dial| Expected::Dropped.only_if(is_blocked(dial)))
+        })
     })
 }

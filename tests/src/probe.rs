@@ -252,7 +252,8 @@ impl Attempt {
 fn outcome_of(error: io::Error) -> Result<Option<Outcome>> {
     match error.kind() {
         ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => Ok(Some(Outcome::Refused)),
-        ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
+        // The last is what a blackhole route gives.
+        ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable | ErrorKind::InvalidInput => {
             Ok(Some(Outcome::Unreachable))
         }
         // The sender's own netfilter, tc or IPsec stopped it. Whether it was refused shows next.

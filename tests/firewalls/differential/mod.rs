@@ -4,6 +4,7 @@
 //! 2. What arrives under both has left by the same device, and with the same source.
 //! 3. What passes under kube-proxy passes, unless a finding of the doctor stops a first attach.
 
+mod chosen;
 mod generate;
 mod rule;
 mod script;
@@ -32,33 +33,38 @@ struct Configuration {
     /// kube-proxy's. In iptables mode it uses the same backend as `tool`, if that is one.
     mode: Proxy,
     network: Network,
+    /// Without them, shunt translates the node's own packets at egress.
+    has_cgroups: bool,
 }
+
+const USUAL: Configuration = Configuration {
+    tool: Tool::IptablesNft,
+    mode: Proxy::Iptables,
+    network: Network::Routed,
+    has_cgroups: true,
+};
 
 const CONFIGURATIONS: [Configuration; 5] = [
     Configuration {
         tool: Tool::Nftables,
         mode: Proxy::Nftables,
-        network: Network::Routed,
+        ..USUAL
     },
     Configuration {
         tool: Tool::Nftables,
-        mode: Proxy::Iptables,
         network: Network::Overlay,
+        ..USUAL
     },
+    USUAL,
     Configuration {
-        tool: Tool::IptablesNft,
-        mode: Proxy::Iptables,
-        network: Network::Routed,
-    },
-    Configuration {
-        tool: Tool::IptablesNft,
         mode: Proxy::Nftables,
         network: Network::Kind,
+        has_cgroups: false,
+        ..USUAL
     },
     Configuration {
         tool: Tool::IptablesLegacy,
-        mode: Proxy::Iptables,
-        network: Network::Routed,
+        ..USUAL
     },
 ];
 
@@ -165,5 +171,6 @@ fn shrink(twins: &Twins, mut rules: Vec<Rule>, mut verdict: Verdict) -> Result<S
             (rules, verdict) = (fewer, without);
         }
     }
-    Ok(twins.describe(&rules, &verdict))
+    let rules = twins.describe(&rules, verdict.breaches[0].dial.family);
+    Ok(format!("{rules}{verdict}"))
 }

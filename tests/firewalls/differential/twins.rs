@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::fs::symlink;
 use std::process::Command;
-use std::{fs, thread};
+use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use shunt_lab::{
-    Agent, Family, Lab, Outcome, Proxy, Source, commands, node_object, paths, slowdown,
+    Agent, Family, Host, Lab, Outcome, Proxy, Source, commands, node_object, paths, slowdown,
 };
 
 use super::Configuration;
@@ -39,7 +39,7 @@ enum Kind {
 pub struct Breach {
     kind: Kind,
     proxy: Proxy,
-    dial: Dial,
+    pub dial: Dial,
     fates: [Fate; 2],
 }
 
@@ -85,6 +85,9 @@ impl Twins<'_> {
             .zip([configuration.mode, SHUNTS[0], SHUNTS[1]])
         {
             SideLink::add(stage, &format!("{STEERING_MARK}/{STEERING_MARK}"))?;
+            if !configuration.has_cgroups {
+                stage.node.host.unmount_cgroups()?;
+            }
             let node = node_object(stage.node).to_string();
             (stage.lab).replace_file(&format!("{}/node.json", Lab::MANIFESTS), &node)?;
             let mut command = proxy_command(stage, proxy, configuration)?;
@@ -112,6 +115,15 @@ impl Twins<'_> {
 
     pub fn judge(&self, rules: &[Rule]) -> Result<Verdict> {
         self.in_each_lab(|index| self.scripts[index].apply(rules))?;
+        self.judge_nodes()
+    }
+
+    pub fn on_each_node(&self, change: impl Fn(&Host) -> Result<()> + Sync) -> Result<()> {
+        self.in_each_lab(|index| change(&self.stages[index].node.host))
+            .map(drop)
+    }
+
+    pub fn judge_nodes(&self) -> Result<Verdict> {
         // Agreement before this would prove nothing: having read the rules, an agent may still
         // block too much or stop probing.
         thread::sleep(ENFORCEMENT_DELAY * slowdown());
@@ -177,33 +189,35 @@ impl Twins<'_> {
         Ok(findings.iter().any(|it| it["stops"] == true))
     }
 
-    /// The rules, and a sample of each kind of breach under each proxy.
-    pub fn describe(&self, rules: &[Rule], verdict: &Verdict) -> String {
+    pub fn describe(&self, rules: &[Rule], family: Family) -> String {
+        self.scripts[0].describe(rules, family)
+    }
+}
+
+/// A sample of each kind of breach under each proxy.
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut kinds = BTreeMap::<_, Vec<_>>::new();
-        for breach in &verdict.breaches {
-            kinds
-                .entry((breach.kind, format!("{:?}", breach.proxy)))
-                .or_default()
-                .push(breach);
+        for breach in &self.breaches {
+            let key = (breach.kind, format!("{:?}", breach.proxy));
+            kinds.entry(key).or_default().push(breach);
         }
-        let mut lines = vec![self.scripts[0].describe(rules, verdict.breaches[0].dial.family)];
         for ((kind, proxy), breaches) in kinds {
-            lines.push(format!(
-                "  {proxy} has {kind:?} {} dials, such as\n",
+            writeln!(
+                f,
+                "  {proxy} has {kind:?} {} dials, such as",
                 breaches.len()
-            ));
-            for Breach {
-                dial,
-                fates: [reference, fate],
-                ..
-            } in breaches.iter().step_by(breaches.len().div_ceil(3))
-            {
-                lines.push(format!(
-                    "    {dial}: {fate}, but under kube-proxy {reference}\n"
-                ));
+            )?;
+            for breach in breaches.iter().step_by(breaches.len().div_ceil(3)) {
+                let Breach {
+                    dial,
+                    fates: [reference, fate],
+                    ..
+                } = breach;
+                writeln!(f, "    {dial}: {fate}, but under kube-proxy {reference}")?;
             }
         }
-        lines.concat()
+        Ok(())
     }
 }
 
