@@ -8,6 +8,7 @@ extern crate shunt_lab;
 mod support;
 
 mod bridged_guests;
+mod caught_at_egress;
 mod conntrack_matches;
 mod differential;
 mod ipsec;

@@ -13,10 +13,10 @@ tests!(kubespan_turned_on_under_open_flows: plain, accelerated, kube_proxy => ch
 tests!(by_frontend: plain, accelerated, kube_proxy => check_by_frontend);
 
 /// Talos gives what must enter the tunnel the mark 0x40, and the tunnel's own packets 0x20.
-const KUBESPAN_MARK: &str = "0x40/0x60";
+pub const KUBESPAN_MARK: &str = "0x40/0x60";
 
 /// Both chains have the filter priority, so under kube-proxy they see the backend.
-fn turn_kubespan_on(stage: &Stage) -> Result<()> {
+pub fn turn_kubespan_on(stage: &Stage) -> Result<()> {
     let peer = &stage.lab.nodes[1];
     let rules = Family::ALL.map(|f| {
         let (ip, host, pods) = (nft_family(f), peer.host.address[f], peer.pod_cidr[f]);

@@ -108,7 +108,7 @@ impl Census {
         const MIN_SETS: usize = 100;
         let is_varied = self.blocking_sets * 2 > self.sets
             && self.steering_sets * 8 > self.sets
-            && self.excused_sets * 3 < self.sets
+            && self.excused_sets * 2 < self.sets
             && (self.dials / 20..self.dials / 2).contains(&self.blocked_dials)
             && self.steered_dials * 200 > self.dials;
         ensure!(

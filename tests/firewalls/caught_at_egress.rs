@@ -1,0 +1,127 @@
+//! Flows that shunt can translate only at egress, so that no hook sees their backend. Rules that
+//! name the backend must hold for them too.
+
+use std::net::{SocketAddr, UdpSocket};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::setfsuid;
+use shunt_lab::cases::check_all;
+use shunt_lab::{
+    Family, Host, Network, Outcome, Probe, Protocol, Proxy, UPLINK, address, probe_all, within,
+};
+use socket2::{Domain, Socket, Type};
+
+use crate::marks::{KUBESPAN_MARK, turn_kubespan_on};
+use crate::support::{
+    Backend, Client, Dial, ENFORCEMENT_DELAY, Expected, Frontend, SideLink, Stage, Tool, USER,
+};
+
+tests!(unusual_sockets_of_the_node: plain, kube_proxy => check_sockets);
+tests!(a_pod_made_while_no_agent_runs: plain, kube_proxy => check_new_pod);
+
+/// One socket for each way to avoid translation at the socket, with what it then asks.
+fn unusual_sockets(stage: &Stage, user: u32) -> Result<Vec<(UdpSocket, Vec<SocketAddr>)>> {
+    let mut sockets = Vec::new();
+    for family in Family::ALL {
+        let frontend = |it| stage.frontend(Backend::RemotePod, it, family);
+        let [cluster_ip, balancer] = [Frontend::ClusterIp, Frontend::LoadBalancer].map(frontend);
+        let open = || {
+            stage.node.host.enter(|| {
+                setfsuid(user.into());
+                Ok(Socket::new(
+                    Domain::for_address(cluster_ip),
+                    Type::DGRAM.nonblocking(),
+                    None,
+                )?)
+            })
+        };
+        let shared = open()?;
+        shared.set_reuse_port(true)?;
+        sockets.push((shared.into(), vec![cluster_ip]));
+        // The second frontend has the backend of the first.
+        sockets.push((open()?.into(), vec![cluster_ip, balancer]));
+    }
+    Ok(sockets)
+}
+
+/// Returns once the datagrams have had the time to arrive.
+fn send_unusually(stage: &Stage, user: u32) -> Result<()> {
+    for (socket, destinations) in unusual_sockets(stage, user)? {
+        for destination in destinations {
+            // A rule may stop it.
+            drop(socket.send_to(b"who\n", destination));
+        }
+    }
+    let barrier = Dial::those(|it| (it.client, it.backend) == (Client::Node, Backend::LocalPod));
+    stage.expect(&barrier, |_| Expected::Answered)
+}
+
+fn check_sockets(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |mut stage| {
+        let side = SideLink::add(&mut stage, KUBESPAN_MARK)?;
+        let _agent = stage.serve(proxy, &Dial::those(|it| it.client == Client::Node))?;
+        let expect_on_uplink = |user, expected: u64| {
+            within(ENFORCEMENT_DELAY, "the rules hold", || {
+                let before = side.requests_by(UPLINK)?;
+                send_unusually(&stage, user)?;
+                let count = side.requests_by(UPLINK)? - before;
+                ensure!(
+                    count == expected,
+                    "{count} datagrams of user {user} left by the uplink, not {expected}"
+                );
+                Ok(())
+            })
+        };
+        expect_on_uplink(USER, 6)?;
+        let pods = address::cluster_cidr();
+        let rule = |f| {
+            vec![format!(
+                "-d {} -m owner --uid-owner {USER} -j REJECT",
+                pods[f]
+            )]
+        };
+        Tool::IptablesNft.with_rule(&stage.node.host, ("filter", "OUTPUT"), rule, || {
+            expect_on_uplink(USER, 0).and_then(|()| expect_on_uplink(0, 6))
+        })?;
+        turn_kubespan_on(&stage)?;
+        expect_on_uplink(0, 0).context("under KubeSpan")
+    })
+}
+
+/// The rule is there first, and closes one of two backends to pods.
+fn check_new_pod(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |stage| {
+        let (closed, pods) = (
+            stage.backend(Backend::RemotePod).address,
+            address::cluster_cidr(),
+        );
+        let rule = |f| vec![format!("-s {} -d {} -j DROP", pods[f], closed[f])];
+        Tool::IptablesNft.with_rule(&stage.node.host, ("mangle", "FORWARD"), rule, || {
+            drop(stage.serve(proxy, &Dial::those(|it| !it.client.is_pod()))?);
+            let pod = stage.node.add_pod("late")?;
+            check_all(
+                [(Backend::RemotePod, false), (Backend::RemoteHost, true)],
+                |&(backend, is_open)| {
+                    for outcome in dial_cluster_ips(&stage, &pod, backend)? {
+                        ensure!(
+                            matches!(outcome, Outcome::Answered { .. }) == is_open,
+                            "{outcome:?}"
+                        );
+                    }
+                    Ok(())
+                },
+            )
+        })
+    })
+}
+
+fn dial_cluster_ips(stage: &Stage, client: &Host, backend: Backend) -> Result<Vec<Outcome>> {
+    let probes = Protocol::ALL.map(|protocol| {
+        Family::ALL.map(|family| Probe {
+            client,
+            protocol,
+            destination: stage.frontend(backend, Frontend::ClusterIp, family),
+        })
+    });
+    probe_all(&probes.concat())
+}
