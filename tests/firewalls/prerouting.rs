@@ -12,8 +12,10 @@ use crate::support::{
     Backend, Client, Dial, Expected, Frontend, Stage, Tool, nft_family, stranger,
 };
 
-tests!(nftables_rules: plain, accelerated, classic, kube_proxy => |proxy| check_nftables(Network::Routed, proxy));
-tests!(nftables_rules_on_a_bridge: plain, kube_proxy => |proxy| check_nftables(Network::Overlay, proxy));
+tests!(nftables_rules: plain, accelerated, classic, kube_proxy => |proxy| check_nftables(Network::Routed, AT_EVERY_HOOK, proxy));
+tests!(nftables_rules_on_a_bridge: plain, kube_proxy => |proxy| check_nftables(Network::Overlay, AT_EVERY_HOOK, proxy));
+tests!(nftables_rules_without_btf: plain => check_without_btf);
+tests!(a_reject_at_a_device: plain, kube_proxy => |proxy| check_nftables(Network::Routed, REJECT_AT_A_DEVICE, proxy));
 tests!(iptables_rules: plain, accelerated, kube_proxy => check_iptables);
 tests!(a_set_that_was_there_first: plain, accelerated, kube_proxy => check_large_set);
 tests!(fragmented_first_datagrams: plain, accelerated, kube_proxy => check_fragments);
@@ -94,20 +96,39 @@ fn block(
 const REMOVE: &str =
     "table inet edge; delete table inet edge; table netdev edge; delete table netdev edge\n";
 
-fn check_nftables(network: Network, proxy: Proxy) -> Result<()> {
-    Stage::run(network, proxy, |stage| {
-        let dials = Dial::all();
-        let _agent = stage.serve(proxy, &dials)?;
-        let hooks = [Hook::Ingress, Hook::Raw, Hook::Mangle, Hook::BeforeNat];
-        let verdicts = [("drop", Expected::Dropped), ("reject", Expected::Refused)];
-        let cases = hooks.map(|hook| verdicts.map(|verdict| (hook, verdict)));
-        check_each(cases.concat(), |&(hook, (verdict, expected))| {
-            block(&stage, hook, verdict, |f| named_clients(&stage, f))?;
-            let blocked = stage.expect(&dials, |dial| expected.only_if(is_blocked(dial)));
-            stage.node.host.add_nftables_rules(REMOVE)?;
-            blocked?;
-            (stage.expect(&dials, |_| Expected::Answered)).context("once the rule is gone")
-        })
+type Case = (Hook, &'static str, Expected);
+
+const AT_EVERY_HOOK: &[Case] = &[
+    (Hook::Ingress, "drop", Expected::Dropped),
+    (Hook::Raw, "drop", Expected::Dropped),
+    (Hook::Raw, "reject", Expected::Refused),
+    (Hook::Mangle, "drop", Expected::Dropped),
+    (Hook::Mangle, "reject", Expected::Refused),
+    (Hook::BeforeNat, "drop", Expected::Dropped),
+];
+/// Apart from the others, since Debian's kernels cannot do it.
+const REJECT_AT_A_DEVICE: &[Case] = &[(Hook::Ingress, "reject", Expected::Refused)];
+
+fn check_nftables(network: Network, cases: &[Case], proxy: Proxy) -> Result<()> {
+    Stage::run(network, proxy, |stage| check_cases(&stage, cases, proxy))
+}
+
+fn check_without_btf(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Overlay, proxy, |stage| {
+        stage.hide_btf()?;
+        check_cases(&stage, AT_EVERY_HOOK, proxy)
+    })
+}
+
+fn check_cases(stage: &Stage, cases: &[Case], proxy: Proxy) -> Result<()> {
+    let dials = Dial::all();
+    let _agent = stage.serve(proxy, &dials)?;
+    check_each(cases, |&&(hook, verdict, expected)| {
+        block(stage, hook, verdict, |f| named_clients(stage, f))?;
+        let blocked = stage.expect(&dials, |dial| expected.only_if(is_blocked(dial)));
+        stage.node.host.add_nftables_rules(REMOVE)?;
+        blocked?;
+        (stage.expect(&dials, |_| Expected::Answered)).context("once the rule is gone")
     })
 }
 

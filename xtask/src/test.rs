@@ -161,6 +161,8 @@ fn is_for_vm(command: &[String], test: &str) -> bool {
         // kube-proxy only proves the expectations, and random rule sets are for whoever asks.
         let asks = |word: &String| word.starts_with("SHUNT_FIREWALL_RULE_SETS=");
         !test.ends_with("::kube_proxy")
+            // These kernels lack CONFIG_NFT_REJECT_NETDEV.
+            && !test.contains("::a_reject_at_a_device::")
             && (!test.starts_with("differential::") || command.iter().any(asks))
     } else if is_suite("reliability") {
         RESTARTS.iter().any(|name| test.contains(name))

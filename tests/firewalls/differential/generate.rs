@@ -50,9 +50,9 @@ impl Generator {
     }
 
     fn block(&mut self, dial: Dial, hook: Hook) -> Rule {
+        // Debian's kernels cannot reject at a device.
         let can_reject = hook.is_filter()
-            || hook == Hook::Ingress
-            || (self.tool == Tool::Nftables && hook != Hook::Postrouting);
+            || (self.tool == Tool::Nftables && ![Hook::Ingress, Hook::Postrouting].contains(&hook));
         let action = if can_reject && self.one_in(3) {
             Action::Reject
         } else {

@@ -35,6 +35,8 @@ struct Configuration {
     network: Network,
     /// Without them, shunt translates the node's own packets at egress.
     has_cgroups: bool,
+    /// Without it, probes cross all of prerouting.
+    has_btf: bool,
 }
 
 const USUAL: Configuration = Configuration {
@@ -42,9 +44,10 @@ const USUAL: Configuration = Configuration {
     mode: Proxy::Iptables,
     network: Network::Routed,
     has_cgroups: true,
+    has_btf: true,
 };
 
-const CONFIGURATIONS: [Configuration; 5] = [
+const CONFIGURATIONS: [Configuration; 6] = [
     Configuration {
         tool: Tool::Nftables,
         mode: Proxy::Nftables,
@@ -64,6 +67,11 @@ const CONFIGURATIONS: [Configuration; 5] = [
     },
     Configuration {
         tool: Tool::IptablesLegacy,
+        ..USUAL
+    },
+    Configuration {
+        tool: Tool::Nftables,
+        has_btf: false,
         ..USUAL
     },
 ];

@@ -85,6 +85,9 @@ impl Twins<'_> {
             .zip([configuration.mode, SHUNTS[0], SHUNTS[1]])
         {
             SideLink::add(stage, &format!("{STEERING_MARK}/{STEERING_MARK}"))?;
+            if !configuration.has_btf {
+                stage.hide_btf()?;
+            }
             if !configuration.has_cgroups {
                 stage.node.host.unmount_cgroups()?;
             }

@@ -129,6 +129,14 @@ impl<'a> Stage<'a> {
         self.servers.push(server);
     }
 
+    /// Has shunt probe as it does before Linux 6.4, at routing.
+    pub fn hide_btf(&self) -> Result<()> {
+        self.node
+            .host
+            .run("mount -t tmpfs none /sys/kernel/btf")
+            .map(drop)
+    }
+
     pub fn start(&self, proxy: Proxy) -> Result<Agent> {
         self.lab.start_proxy(self.node, proxy)
     }
