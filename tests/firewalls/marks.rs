@@ -101,10 +101,11 @@ fn check_open_flows(proxy: Proxy) -> Result<()> {
     })
 }
 
-/// One Service of the two on the other node is steered, by a rule ahead of destination NAT.
+/// One Service of the two on the other node is steered, by a rule ahead of destination NAT. Before
+/// Linux 6.4, probes leave such a rule only the upper bits of the mark.
 fn check_by_frontend(proxy: Proxy) -> Result<()> {
     Stage::run(Network::Routed, proxy, |mut stage| {
-        let side = SideLink::add(&mut stage, "0x100/0x100")?;
+        let side = SideLink::add(&mut stage, "0x10000/0x10000")?;
         let dials = Dial::those(|dial| !dial.client.is_node());
         let _agent = stage.serve(proxy, &dials)?;
         let rules = |family| {
@@ -112,7 +113,7 @@ fn check_by_frontend(proxy: Proxy) -> Result<()> {
                 let to = stage.frontend(Backend::RemotePod, frontend, family);
                 let (address, port) = (to.ip(), to.port());
                 ["tcp", "udp"].map(|protocol| {
-                    format!("-d {address} -p {protocol} --dport {port} -j MARK --or-mark 0x100")
+                    format!("-d {address} -p {protocol} --dport {port} -j MARK --or-mark 0x10000")
                 })
             });
             rules.concat()
