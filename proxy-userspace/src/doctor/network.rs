@@ -82,6 +82,8 @@ pub enum Hop {
     /// On to the next routing rule.
     Throw,
     Nowhere,
+    /// By a routing rule.
+    Refused,
 }
 
 impl Hop {

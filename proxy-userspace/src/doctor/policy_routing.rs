@@ -42,7 +42,9 @@ pub struct RoutingRule {
     pub destination: IpNet,
     /// `lo` stands for the node's own packets.
     pub in_device: Option<String>,
-    /// Whether it asks for a type of service, a bound device or a VRF, which few packets have.
+    /// Whether it asks for a type of service.
+    pub reads_header: bool,
+    /// Whether it asks for a bound device or a VRF, which few packets have.
     pub is_special: bool,
     pub protocol: Option<u8>,
     pub uids: Option<Span>,
@@ -76,6 +78,14 @@ impl PolicyRouting {
             rules: rules(family).context("listing the routing rules")?,
             ipsec: ipsec_policies(family).context("listing the IPsec policies")?,
         })
+    }
+
+    pub fn reads_headers(&self) -> bool {
+        self.rules.iter().any(|rule| rule.reads_header)
+    }
+
+    pub fn refuses(&self) -> bool {
+        (self.rules.iter()).any(|rule| matches!(rule.action, RuleAction::Refuse))
     }
 
     /// The bits of a packet's mark that any of them reads.
@@ -152,6 +162,7 @@ fn decode_rule(family: IpFamily, message: &[u8]) -> Option<RoutingRule> {
     const PROTOCOL: u16 = 22;
     const SOURCE_PORTS: u16 = 23;
     const DESTINATION_PORTS: u16 = 24;
+    const DSCP: u16 = 25;
     const INVERT: u32 = 2;
     let (header, attributes) = message.split_first_chunk::<12>()?;
     let attributes = Attributes::new(attributes);
@@ -178,7 +189,8 @@ fn decode_rule(family: IpFamily, message: &[u8]) -> Option<RoutingRule> {
         source: prefix(family, at(SOURCE), header[2])?,
         destination: prefix(family, at(DESTINATION), header[1])?,
         in_device: at(IN_DEVICE).and_then(Attributes::text).map(Into::into),
-        is_special: header[3] != 0 || at(OUT_DEVICE).or(at(VRF)).is_some(),
+        reads_header: header[3] != 0 || at(DSCP).is_some(),
+        is_special: at(OUT_DEVICE).or(at(VRF)).is_some(),
         protocol: at(PROTOCOL).and_then(Attributes::array).map(|[it]| it),
         uids: uid(0).zip(uid(4)),
         source_ports: ports(SOURCE_PORTS),

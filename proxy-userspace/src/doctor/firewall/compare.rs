@@ -31,8 +31,8 @@ pub struct Comparison<'a> {
     pub space: Space<'a>,
     pub kube_proxy: Fates<'a>,
     pub shunt: Fates<'a>,
-    /// The flows whose request, and whose reply, both let pass by different ways.
-    pub astray: [Bdd; 2],
+    /// The flows that both let pass, by different ways.
+    pub astray: Bdd,
     /// The facts of all flows that shunt must not translate there.
     pub blocked: Bdd,
     /// What looking into could narrow the answer.
@@ -77,19 +77,19 @@ impl<'a> Comparison<'a> {
         };
         let flows = domain(scene, &space, traffic);
         let kube_proxy = course.walk(Proxy::KubeProxy, flows);
-        let is_steered = scene.routing.steering_bits() != 0;
         // A socket that is not translated gets a second chance at egress, where rules see the frontend.
         let is_socket = traffic == Traffic::Service(Stage::Socket);
         let wants_cuts = aim == Aim::Everything || is_socket;
-        let stopped = space.minus(flows, kube_proxy.passing);
-        let may_stray =
-            is_steered || (!traffic.is_caught_at_egress() && scene.firewall.has(&Verdict::Divert));
+        let may_stray = scene.routing.steering_bits() != 0
+            || scene.routing.reads_headers()
+            || (!traffic.is_caught_at_egress() && scene.firewall.has(&Verdict::Divert));
+        let stopped = space.possibly(space.minus(flows, kube_proxy.passed[2]));
         let shunt = course.walk(
             Proxy::Shunt,
             if wants_cuts || may_stray {
                 flows
             } else {
-                space.possibly(stopped)
+                stopped
             },
         );
 
@@ -97,32 +97,37 @@ impl<'a> Comparison<'a> {
             space: &space,
             routing: scene.routing,
         };
-        let mut astray = steering.astray(traffic, &kube_proxy, &shunt);
-        if astray != [Bdd::NONE; 2] {
-            astray = astray.map(|flows| space.all([flows, kube_proxy.passing, shunt.passing]));
-        }
+        let ways = steering.astray(traffic, &kube_proxy, &shunt);
+        let legs = || (0..3).map(|leg| (kube_proxy.passed[leg], shunt.passed[leg], ways[leg]));
+        let astray =
+            space.any(legs().map(|(before, now, astray)| space.all([astray, before, now])));
+        let opened = space.any(legs().map(|(before, now, _)| space.minus(now, before)));
         let [diverted, diverted_before] =
             [&shunt, &kube_proxy].map(|it| it.flows_of(&space, Effect::Diverts));
-        let cut = if wants_cuts {
-            space.minus(kube_proxy.passing, space.plainly(shunt.passing))
-        } else {
-            Bdd::NONE
-        };
+        let mut cut = Bdd::NONE;
+        if wants_cuts {
+            cut = space
+                .any(legs().map(|(before, now, _)| {
+                    space.minus(before, space.or(now, space.plainly(now)))
+                }));
+        }
         let wrong = space.any([
-            space.and(stopped, shunt.passing),
+            opened,
+            astray,
             space.minus(diverted, diverted_before),
-            astray[0],
-            astray[1],
             if is_socket { cut } else { Bdd::NONE },
         ]);
 
         // No harm comes of blocking what kube-proxy's node stops in any case.
-        let mut in_doubt = space.possibly(space.or(wrong, cut));
+        let (mut in_doubt, working) = (
+            space.possibly(space.or(wrong, cut)),
+            kube_proxy.working(&space),
+        );
         if !is_socket {
-            in_doubt = space.and(in_doubt, space.possibly(kube_proxy.passing));
+            in_doubt = space.and(in_doubt, space.possibly(working));
         }
         let summaries = course.summaries.into_inner();
-        let deciding = [kube_proxy.passing, wrong, cut].map(|it| space.and(it, in_doubt));
+        let deciding = [working, wrong, cut].map(|it| space.and(it, in_doubt));
         let places: HashSet<_> = deciding
             .into_iter()
             .flat_map(|it| space.support(it))

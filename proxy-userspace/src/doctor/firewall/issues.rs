@@ -62,7 +62,8 @@ impl<'a> Issues<'a> {
             .iter()
             .filter(|it| it.effect.is_final() && !wanted.is_empty())
         {
-            let flows = space.possibly(space.all([event.flows, wanted, shunt.passing]));
+            let flows =
+                space.possibly(space.all([event.flows, wanted, shunt.passed[event.leg.number()]]));
             let is_served = problem == Problem::Enforced || event.effect != Effect::Diverts;
             self.add(
                 problem,
@@ -81,7 +82,7 @@ impl<'a> Issues<'a> {
             shunt,
             ..
         } = comparison;
-        let mut left = space.and(wanted, space.any(comparison.astray));
+        let mut left = space.and(wanted, comparison.astray);
         let is_mark = |it: &&Event| matches!(it.effect, Effect::Marks(_));
         let sides = [(kube_proxy, shunt), (shunt, kube_proxy)];
         for asks_both in [true, false] {
@@ -119,7 +120,7 @@ pub fn against_passing<'a>(
         shunt,
         ..
     } = comparison;
-    let (mut issues, mut passing) = (Issues::default(), kube_proxy.passing);
+    let (mut issues, mut passing) = (Issues::default(), kube_proxy.working(space));
     for event in kube_proxy
         .events
         .iter()
@@ -140,12 +141,19 @@ pub fn against_passing<'a>(
         let sctp = space.equals(Variable::PROTOCOL, Protocol::Sctp as u8);
         passing = space.and(passing, space.or(left, sctp));
     }
-    let cut = space.minus(
-        space.minus(passing, shunt.passing),
-        space.plainly(shunt.passing),
-    );
-    let certain = space.possibly(space.minus(cut, kube_proxy.supposed));
-    let certain = space.minus(certain, space.possibly(shunt.passing));
+    let still = shunt.working(space);
+    // Of UDP, later datagrams count too where kube-proxy passes them.
+    let mut cut = Bdd::NONE;
+    let mut certain = Bdd::NONE;
+    for (before, now) in [
+        (passing, still),
+        (space.and(passing, kube_proxy.passed[2]), shunt.passed[2]),
+    ] {
+        let lost = space.minus(before, space.or(now, space.plainly(now)));
+        let surely = space.possibly(space.minus(lost, kube_proxy.supposed));
+        cut = space.or(cut, lost);
+        certain = space.or(certain, space.minus(surely, space.possibly(now)));
+    }
     for event in shunt
         .events
         .iter()
@@ -156,10 +164,7 @@ pub fn against_passing<'a>(
         issues.add(Problem::Cut, event, space.minus(flows, certain), false);
     }
     if matches!(traffic, Traffic::Service(_)) {
-        let both = space.minus(
-            space.and(passing, shunt.passing),
-            space.any(comparison.astray),
-        );
+        let both = space.minus(space.and(passing, still), comparison.astray);
         issues.add_blocks(comparison, space.possibly(both), Problem::Overblocked);
         issues.add_strays(comparison, passing);
     }

@@ -33,7 +33,7 @@ pub use self::{
 use self::{
     compare::{Aim, compare},
     read::Ledger,
-    rules::{Firewall, Rule},
+    rules::{DNAT_PRIORITY, Firewall, Rule},
     space::Device,
     survey::Survey,
     walk::Traffic,
@@ -83,7 +83,10 @@ impl<'a> Scene<'a> {
 fn can_interfere(firewall: &Firewall, routing: &PolicyRouting) -> bool {
     let mut bases = firewall.bases();
     routing.steering_bits() != 0
-        || bases.any(|(table, base)| base.drops || table.jumps(&base.name, "KUBE-SERVICES"))
+        || routing.refuses()
+        || bases.any(|(table, base)| {
+            base.drops || (base.turn() == DNAT_PRIORITY && !table.rules(&base.name).is_empty())
+        })
         || firewall.rules().any(Rule::interferes)
 }
 

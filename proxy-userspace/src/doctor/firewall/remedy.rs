@@ -45,7 +45,9 @@ enum Packets {
 impl Wanted {
     pub fn of(setup: &Setup, space: &Space, drop: &Event, example: &Example) -> Self {
         let packets = match (drop.leg, example.traffic) {
-            (Leg::Reply, _) => Packets::Replies,
+            (Leg::Reply, _) | (Leg::Sequel, Traffic::HealthCheck | Traffic::Direct) => {
+                Packets::Replies
+            }
             (Leg::Probe, _) => Packets::Probes,
             (_, Traffic::Encrypted) => Packets::Encrypted,
             (_, Traffic::HealthCheck | Traffic::Direct) => Packets::ToPort(example.frontend.port()),

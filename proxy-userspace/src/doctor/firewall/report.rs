@@ -60,6 +60,7 @@ pub fn finding(
             let packets = match (event.leg, example.traffic) {
                 (Leg::Reply, _) => "the replies to ",
                 (Leg::Probe, _) => "the probes of ",
+                (Leg::Sequel, _) => "the later packets of ",
                 (Leg::Request, Traffic::Encrypted) => "on their way from shunt0 to IPsec ",
                 (Leg::Request, _) => "",
             };
@@ -100,6 +101,7 @@ pub fn enforced(issue: &Issue, example: &Example) -> Enforced {
         (Effect::Untracks, _) => "leaves untranslated",
         (Effect::Diverts, _) => "diverts",
         (_, Leg::Reply) => "drops the replies to",
+        (_, Leg::Sequel) => "drops the later packets of",
         _ => "drops",
     };
     let condition = match example.traffic {

@@ -69,6 +69,10 @@ impl Table {
         self.chains.get(chain).map_or(&[], Vec::as_slice)
     }
 
+    pub fn is_of_iptables(&self) -> bool {
+        self.language != Language::Nftables
+    }
+
     /// That chain and all that it leads to, each once.
     pub fn reachable<'a>(&'a self, chain: &'a str) -> Vec<&'a str> {
         let (mut chains, mut known, mut next) = (vec![chain], HashSet::from([chain]), 0);
@@ -329,6 +333,14 @@ pub struct Doubt {
 
 type Loader = Box<dyn FnOnce() -> Vec<Element>>;
 
+impl Doubt {
+    /// Whether an [`Action::Rewrite`] can change its outcome.
+    pub fn reads_header(&self) -> bool {
+        let words = ["header", "dscp", "tos", "ecn", "ttl", "hl", "u32"];
+        self.what.split(' ').any(|word| words.contains(&word))
+    }
+}
+
 #[derive(Debug)]
 pub struct Set {
     pub name: Option<String>,
@@ -492,6 +504,8 @@ pub enum Action {
     Help,
     /// Source NAT of any kind.
     Masquerade,
+    /// A part of a header changes that is neither an address nor a port.
+    Rewrite,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

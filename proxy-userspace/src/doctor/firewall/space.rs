@@ -104,6 +104,8 @@ pub enum Link {
     /// By the main table.
     Toward(Party),
     Fixed(u32),
+    /// By its number among [`Space::choice`]s.
+    Chosen(usize),
 }
 
 /// A device as rules see it.
@@ -135,6 +137,7 @@ pub struct Space<'a> {
     unknowns: RefCell<Vec<Unknown>>,
     remembered: RefCell<HashMap<u64, Bdd>>,
     routes: RefCell<HashMap<(u32, Party), Routes>>,
+    choices: RefCell<Vec<Vec<(Link, Bdd)>>>,
     /// Whether anything has been derived from addresses or routes.
     pub reads_network: Cell<bool>,
 }
@@ -162,6 +165,7 @@ impl<'a> Space<'a> {
             unknowns: RefCell::default(),
             remembered: RefCell::default(),
             routes: RefCell::default(),
+            choices: RefCell::default(),
             reads_network: Cell::new(false),
         }
     }
@@ -247,6 +251,10 @@ impl<'a> Space<'a> {
 
     /// The flows for which that device passes the test.
     pub fn on(&self, link: Link, test: impl Fn(Device) -> bool) -> Bdd {
+        self.on_any(link, &test)
+    }
+
+    fn on_any(&self, link: Link, test: &dyn Fn(Device) -> bool) -> Bdd {
         let by_index = |index| {
             let found = self.devices.binary_search_by_key(&index, |it| it.index);
             test(found.map_or(Device::default(), |at| self.devices[at]))
@@ -254,6 +262,14 @@ impl<'a> Space<'a> {
         match link {
             Link::None => Bdd::of(test(Device::default())),
             Link::Fixed(index) => Bdd::of(by_index(index)),
+            Link::Chosen(number) => {
+                let parts = &self.choices.borrow()[number];
+                self.any(
+                    parts
+                        .iter()
+                        .map(|&(link, flows)| self.and(flows, self.on_any(link, test))),
+                )
+            }
             Link::Given(variable) => {
                 let passing = self.devices.iter().filter(|&&device| test(device));
                 self.among(
@@ -268,6 +284,20 @@ impl<'a> Space<'a> {
                 self.choose(self.is_local(party), Bdd::of(by_index(LOOPBACK)), flows)
             }
         }
+    }
+
+    /// Each of these devices, for its flows.
+    pub fn choice(&self, parts: Vec<(Link, Bdd)>) -> Link {
+        let mut choices = self.choices.borrow_mut();
+        Link::Chosen(
+            choices
+                .iter()
+                .position(|it| *it == parts)
+                .unwrap_or_else(|| {
+                    choices.push(parts);
+                    choices.len() - 1
+                }),
+        )
     }
 
     pub fn device_named(&self, name: &str) -> Link {

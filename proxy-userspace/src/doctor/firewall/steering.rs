@@ -17,11 +17,21 @@ use crate::doctor::{
 
 /// What routing reads of a packet, besides its mark.
 #[derive(Clone, Copy)]
-struct Packet {
+pub struct Lookup {
     source: Party,
     destination: Party,
-    entrance: Link,
-    is_own: bool,
+    /// `None` for the node's own.
+    entrance: Option<Link>,
+}
+
+impl Lookup {
+    pub fn new(source: Party, destination: Party, entrance: Option<Link>) -> Self {
+        Self {
+            source,
+            destination,
+            entrance,
+        }
+    }
 }
 
 type Ways = BTreeMap<Hop, Bdd>;
@@ -32,64 +42,85 @@ pub struct Steering<'a> {
 }
 
 impl Steering<'_> {
-    /// For the request, and for the reply. What egress catches goes by the unmarked route.
-    pub fn astray(&self, traffic: Traffic, kube_proxys: &Fates, shunts: &Fates) -> [Bdd; 2] {
-        let (space, is_own) = (self.space, traffic.is_own());
-        let local = Link::Fixed(LOOPBACK);
-        let request = Packet {
-            source: Party::Client,
-            destination: Party::Backend,
-            entrance: if is_own {
-                local
+    /// For each of a flow's packets. What egress catches goes by the unmarked route.
+    pub fn astray(&self, traffic: Traffic, kube_proxys: &Fates, shunts: &Fates) -> [Bdd; 3] {
+        let (space, is_caught) = (self.space, traffic.is_caught_at_egress());
+        let is_local = space.is_local(Party::Backend);
+        let entrance = (!traffic.is_own()).then_some(Link::Given(Variable::IN_DEVICE));
+        let [mut requests, sequels] = [0, 2].map(|leg| {
+            let mark = if is_caught {
+                &NO_MARK
             } else {
-                Link::Given(Variable::IN_DEVICE)
-            },
-            is_own,
-        };
-        let is_caught = traffic.is_caught_at_egress();
-        let mark = if is_caught {
-            &NO_MARK
-        } else {
-            &shunts.marks[0]
-        };
-        let requests = self.differences(request, [&kube_proxys.marks[0], mark], None);
-        let requests = space.minus(requests, space.is_local(Party::Backend));
-        if is_own || is_caught {
-            return [requests, Bdd::NONE];
+                &shunts.marks[leg]
+            };
+            let lookup = Lookup::new(Party::Client, Party::Backend, entrance);
+            self.differences(lookup, [&kube_proxys.marks[leg], mark], None)
+        });
+        if self.routing.reads_headers() {
+            requests = space.or(requests, space.xor(kube_proxys.rewritten, shunts.rewritten));
         }
         let reply = |entrance| {
-            let packet = Packet {
-                source: Party::Backend,
-                destination: Party::Client,
-                entrance,
-                is_own,
-            };
-            let moved = Packet {
-                source: Party::Frontend,
-                entrance: local,
-                ..packet
-            };
+            let lookup = Lookup::new(Party::Backend, Party::Client, entrance);
+            let moved = Lookup::new(Party::Frontend, Party::Client, None);
             self.differences(
-                packet,
+                lookup,
                 [&kube_proxys.marks[1], &shunts.marks[1]],
                 Some(moved),
             )
         };
-        let forwarded = reply(Link::Given(Variable::OUT_DEVICE));
+        let mut replies = Bdd::NONE;
+        if !traffic.is_own() && !is_caught {
+            replies = space.choose(
+                is_local,
+                reply(None),
+                reply(Some(Link::Given(Variable::OUT_DEVICE))),
+            );
+        }
         [
-            requests,
-            space.choose(space.is_local(Party::Backend), reply(local), forwarded),
+            space.minus(requests, is_local),
+            replies,
+            space.minus(sequels, is_local),
         ]
     }
 
+    /// The device that a packet with this mark leaves by.
+    pub fn exit(&self, lookup: Lookup, mark: &Mark, unmarked: Link) -> Link {
+        let (space, steered) = (self.space, self.steered_by(mark));
+        if steered.is_empty() {
+            return unmarked;
+        }
+        let ways = self.ways(lookup, mark).into_iter();
+        let ways = ways.map(|(hop, flows)| (Link::Fixed(hop.device()), space.and(steered, flows)));
+        space.choice(ways.chain([(unmarked, space.not(steered))]).collect())
+    }
+
+    /// Those that a routing rule keeps from dialling their frontend.
+    pub fn refused_sockets(&self) -> Bdd {
+        let lookup = Lookup::new(Party::Client, Party::Frontend, None);
+        let ways = self.routing.refuses().then(|| self.ways(lookup, &NO_MARK));
+        let refused = ways.and_then(|mut ways| ways.remove(&Hop::Refused));
+        (self.space).minus(
+            refused.unwrap_or(Bdd::NONE),
+            self.space.is_local(Party::Frontend),
+        )
+    }
+
+    fn steered_by(&self, mark: &Mark) -> Bdd {
+        let read = self.routing.steering_bits();
+        (self.space).any(
+            (0..32)
+                .filter(|bit| read >> bit & 1 != 0)
+                .map(|bit| mark[bit]),
+        )
+    }
+
     /// Egress moves a reply that no mark has steered to the request's device, if `moved` is routed there.
-    fn differences(&self, packet: Packet, marks: [&Mark; 2], moved: Option<Packet>) -> Bdd {
+    fn differences(&self, lookup: Lookup, marks: [&Mark; 2], moved: Option<Lookup>) -> Bdd {
         let (space, read) = (self.space, self.routing.steering_bits());
-        let bits = || (0..32).filter(|bit| read >> bit & 1 != 0);
-        if bits().all(|bit| marks[0][bit] == marks[1][bit]) {
+        if (0..32).all(|bit| read >> bit & 1 == 0 || marks[0][bit] == marks[1][bit]) {
             return Bdd::NONE;
         }
-        let [wanted, taken] = marks.map(|mark| self.ways(packet, mark));
+        let [wanted, taken] = marks.map(|mark| self.ways(lookup, mark));
         let agreeing = |ways: &Ways, among: &dyn Fn(Hop) -> Bdd| {
             space.any(ways.iter().filter_map(|(&hop, &flows)| {
                 Some(space.all([flows, *wanted.get(&hop)?, among(hop)]))
@@ -99,18 +130,17 @@ impl Steering<'_> {
         if let Some(moved) = moved {
             let is_entrance = |hop: Hop| space.equals(Variable::IN_DEVICE, hop.device());
             let returned = agreeing(&self.ways(moved, &NO_MARK), &is_entrance);
-            let is_steered = space.any(bits().map(|bit| marks[1][bit]));
-            same = space.or(same, space.minus(returned, is_steered));
+            same = space.or(same, space.minus(returned, self.steered_by(marks[1])));
         }
         let encrypted_by_one = self.routing.ipsec.iter().map(|policy| {
             let [first, second] = marks.map(|mark| self.has_mark(mark, policy.mark));
-            let is_covered = self.is_in(packet.destination, policy.destination);
+            let is_covered = self.is_in(lookup.destination, policy.destination);
             space.and(is_covered, space.xor(first, second))
         });
         space.or(space.not(same), space.any(encrypted_by_one))
     }
 
-    fn ways(&self, packet: Packet, mark: &Mark) -> Ways {
+    fn ways(&self, lookup: Lookup, mark: &Mark) -> Ways {
         let space = self.space;
         let (mut ways, mut left, mut jumps) = (Ways::new(), Bdd::ALL, Vec::new());
         let mut take = |hop, flows| {
@@ -121,17 +151,17 @@ impl Steering<'_> {
         for rule in &self.routing.rules {
             let landed = jumps.extract_if(.., |&mut (priority, _)| priority <= rule.priority);
             left = space.or(left, space.any(landed.map(|(_, flows)| flows)));
-            let flows = space.and(left, self.matching(rule, packet, mark));
+            let flows = space.and(left, self.matching(rule, lookup, mark));
             let taken = match rule.action {
                 _ if flows.is_empty() => continue,
                 RuleAction::Nothing => continue,
-                RuleAction::Refuse => take(Hop::Nowhere, flows),
+                RuleAction::Refuse => take(Hop::Refused, flows),
                 RuleAction::Goto(priority) => {
                     jumps.push((priority, flows));
                     flows
                 }
                 RuleAction::Lookup { table, shortest } => {
-                    let routes = space.routes(table, packet.destination);
+                    let routes = space.routes(table, lookup.destination);
                     let routes = routes
                         .iter()
                         .filter(|it| it.0 >= shortest && it.1 != Hop::Throw);
@@ -147,7 +177,7 @@ impl Steering<'_> {
         ways
     }
 
-    fn matching(&self, rule: &RoutingRule, packet: Packet, mark: &Mark) -> Bdd {
+    fn matching(&self, rule: &RoutingRule, lookup: Lookup, mark: &Mark) -> Bdd {
         let space = self.space;
         let among =
             |variable, span: Option<Span>| span.map_or(Bdd::ALL, |it| space.among(variable, [it]));
@@ -155,20 +185,19 @@ impl Steering<'_> {
             .in_device
             .as_ref()
             .map(|it| name_as_number(it.as_bytes()));
+        let entrance = lookup.entrance.unwrap_or(Link::Fixed(LOOPBACK));
         let matching = space.all([
-            Bdd::of(!rule.is_special),
-            self.is_in(packet.source, rule.source),
-            self.is_in(packet.destination, rule.destination),
-            name.map_or(Bdd::ALL, |name| {
-                space.on(packet.entrance, |it| it.name == name)
-            }),
+            Bdd::of(!rule.is_special && !rule.reads_header),
+            self.is_in(lookup.source, rule.source),
+            self.is_in(lookup.destination, rule.destination),
+            name.map_or(Bdd::ALL, |name| space.on(entrance, |it| it.name == name)),
             among(
                 Variable::PROTOCOL,
                 rule.protocol.map(|it| (it.into(), it.into())),
             ),
-            among(Variable::port(packet.source), rule.source_ports),
-            among(Variable::port(packet.destination), rule.destination_ports),
-            if packet.is_own {
+            among(Variable::port(lookup.source), rule.source_ports),
+            among(Variable::port(lookup.destination), rule.destination_ports),
+            if lookup.entrance.is_none() {
                 among(Variable::UID, rule.uids)
             } else {
                 Bdd::of(rule.uids.is_none_or(|(first, _)| first == 0))

@@ -80,14 +80,12 @@ impl Decoder<'_> {
                     loads::conntrack(self.family, number(2)?, is_of_reply(data)),
                 );
             }
-            // Without a destination it writes to the packet.
             "payload" => {
-                if let Some(register) = number(1) {
-                    let length = number(4)? as usize;
-                    registers.set(
-                        register,
-                        loads::payload(self.family, number(2)?, number(3)?, length),
-                    );
+                let content =
+                    loads::payload(self.family, number(2)?, number(3)?, number(4)? as usize);
+                match number(1) {
+                    Some(register) => registers.set(register, content),
+                    None => overwrite(rule, content),
                 }
             }
             "fib" => registers.set(number(1)?, loads::route(number(2)?, number(3)?)),
@@ -238,6 +236,16 @@ pub fn reads_translation(message: Attributes) -> bool {
 
 fn is_of_reply(conntrack: Attributes) -> bool {
     conntrack.at(&[3]).and_then(Attributes::array) == Some([1])
+}
+
+/// `content` is what that part of the packet held.
+fn overwrite(rule: &mut Rule, content: Content) {
+    match content {
+        Content::Known(value) if value.operand.field.is_of_destination() => {
+            rule.decide(Verdict::Divert);
+        }
+        _ => rule.actions.push(Action::Rewrite),
+    }
 }
 
 /// Of all that `meta` and `ct` can set, only their marks matter.

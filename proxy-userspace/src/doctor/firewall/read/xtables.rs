@@ -266,6 +266,7 @@ impl<'a> Extension<'a> {
             // Either of two flags says so, by how the rule was spelt.
             ("CT", _) if self.data.number(0, 2) & 3 != 0 => Action::Untrack,
             ("CT", _) if self.data.has(12, u8::MAX) => Action::Help,
+            ("DSCP" | "TOS" | "ECN" | "TTL" | "HL", _) => Action::Rewrite,
             ("HMARK" | "IPMARK", _) => Action::Scramble(Field::Mark),
             ("MARK", 2) => mark(Field::Mark, word(1), Operand::constant(word(0))),
             ("CONNMARK", revision @ (1 | 2)) => {

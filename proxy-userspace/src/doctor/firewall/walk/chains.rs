@@ -36,6 +36,7 @@ impl<'a> Walk<'a, '_> {
         };
         self.may_suppose = self.proxy == Proxy::KubeProxy
             && kube_proxys_accept(policy).is_some_and(|chain| !table.jumps(&base.name, chain));
+        self.packet.has_entry |= base.turn() > CONNTRACK_PRIORITY && base.hook != Hook::Ingress;
         let call = Call {
             depth: 0,
             is_for_all: true,
@@ -43,20 +44,12 @@ impl<'a> Walk<'a, '_> {
         let mut exits = self.chain(policy, &base.name, space.and(self.flows, among), call);
         if base.drops {
             exits.returned = self.drop(policy, exits.returned, call);
-        } else if self.guards_translation(policy) {
+        } else if self.guards_translation(table, base) && table.jumps(&base.name, "KUBE-SERVICES") {
             self.note(policy, Effect::Untracks, exits.returned);
             exits.returned = Bdd::NONE;
         }
         let passing = space.or(exits.accepted, exits.returned);
         self.flows = space.choose(among, passing, self.flows);
-    }
-
-    /// Whether a flow stays untranslated unless it comes to kube-proxy's jump.
-    fn guards_translation(&self, site: Site) -> bool {
-        site.base.is_nat
-            && self.awaits_kube_proxy
-            && !self.is_ipvs()
-            && site.table.jumps(&site.base.name, "KUBE-SERVICES")
     }
 
     /// Returns those that kube-proxy, were its chains there, would save from a drop of all that is left.
@@ -73,7 +66,7 @@ impl<'a> Walk<'a, '_> {
     fn accepted_by(&self, chain: &str) -> Bdd {
         match chain {
             _ if self.proxy == Proxy::Shunt => Bdd::NONE,
-            "KUBE-FORWARD" if self.packet.leg == Leg::Reply => Bdd::ALL,
+            "KUBE-FORWARD" if self.packet.leg != Leg::Request => Bdd::ALL,
             "KUBE-FORWARD" => self.packet.mark[MASQUERADE_BIT],
             "KUBE-NODEPORTS" | "KUBE-NODE-PORT" => {
                 Bdd::of(self.course.traffic == Traffic::HealthCheck)
@@ -130,12 +123,13 @@ impl<'a> Walk<'a, '_> {
     fn matching_as_remedy(&mut self, site: Site<'a>, rule: &'a Rule, flows: Bdd) -> Bdd {
         let (mark, asked) = (self.packet.mark, self.course.scene.setup.mark);
         if self.may_suppose
+            && site.base.hook == Hook::Forward
             && *rule.verdicts().next().unwrap_or(&Verdict::Drop) == Verdict::Accept
             && rule.read_bits(Field::Mark) & u128::from(asked) != 0
             && !(site.table.rules(site.chain).iter()).any(Rule::reads_translation)
         {
             for bit in (0..32).filter(|bit| asked >> bit & 1 != 0) {
-                self.packet.mark[bit] = mark[MASQUERADE_BIT];
+                self.packet.mark[bit] = self.accepted_by("KUBE-FORWARD");
             }
         }
         let matching = self.matching(rule, flows);
@@ -192,6 +186,10 @@ impl<'a> Walk<'a, '_> {
             Action::Masquerade => {
                 self.connection.masqueraded = space.or(self.connection.masqueraded, flows);
             }
+            Action::Rewrite => {
+                self.packet.rewritten = space.or(self.packet.rewritten, flows);
+                self.note(site, Effect::Marks(0), flows);
+            }
             Action::Help => self.note(site, Effect::Helps, flows),
         }
         flows
@@ -234,10 +232,12 @@ impl<'a> Walk<'a, '_> {
                 exits.accepted = space.or(exits.accepted, saved);
             }
             Verdict::Divert => self.note(site, Effect::Diverts, flows),
-            Verdict::Accept if self.guards_translation(site) => {
+            Verdict::Accept if self.guards_translation(site.table, site.base) => {
                 self.note(site, Effect::Untracks, flows);
             }
-            Verdict::Return if call.depth == 0 && self.guards_translation(site) => {
+            Verdict::Return
+                if call.depth == 0 && self.guards_translation(site.table, site.base) =>
+            {
                 self.note(site, Effect::Untracks, flows);
             }
             Verdict::Accept => accept(self, flows),

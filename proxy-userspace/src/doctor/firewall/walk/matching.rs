@@ -6,11 +6,13 @@ use std::{
     rc::Rc,
 };
 
-use super::{Leg, Mark, Walk};
+use proxy_common::blocks::Stage;
+
+use super::{Leg, Mark, Traffic, Walk};
 use crate::doctor::{
     firewall::{
         bdd::Bdd,
-        rules::{Element, Field, Hook, Operand, Rule, Set, Span, Test, Verdict},
+        rules::{Doubt, Element, Field, Hook, Operand, Rule, Set, Span, Test, Verdict},
         space::{Device, Link, Party, Unknown, Variable, digest},
     },
     network::number,
@@ -21,8 +23,12 @@ use crate::doctor::{
 pub(super) enum Value {
     /// The lowest first.
     Bits(Vec<Bdd>),
-    /// The client's address, or in these flows the node's own on that device.
-    Client(Bdd, Link),
+    Client {
+        /// The flows in which it is the node's address on that device.
+        masqueraded: (Bdd, Link),
+        /// Whose route gives a socket its address, unless it is bound to one.
+        chosen_for: Option<Party>,
+    },
     Name(Link),
     Index(Link),
 }
@@ -48,6 +54,9 @@ fn flags(bits: &[(usize, Bdd)]) -> Value {
 impl<'a> Walk<'a, '_> {
     /// Those of `flows`.
     pub(super) fn matching(&self, rule: &'a Rule, flows: Bdd) -> Bdd {
+        if !self.packet.has_entry && rule.reads_translation() {
+            return Bdd::NONE;
+        }
         // A set that is not needed is not even given a variable.
         let (plain, named): (Vec<_>, Vec<_>) =
             rule.tests.iter().partition(|it| it.set.name.is_none());
@@ -62,13 +71,15 @@ impl<'a> Walk<'a, '_> {
             return flows;
         }
         let may_read_destination = rule.doubts.iter().any(|it| it.may_read_destination);
-        space.and(
-            flows,
-            space.doubt(self.key_of_doubt(Some(rule), may_read_destination)),
-        )
+        let key = self.key_of_doubt(Some(rule), may_read_destination);
+        let (mut matches, rewritten) = (space.doubt(key), self.packet.rewritten);
+        if !rewritten.is_empty() && rule.doubts.iter().any(Doubt::reads_header) {
+            matches = space.choose(rewritten, space.doubt((key, "rewritten")), matches);
+        }
+        space.and(flows, matches)
     }
 
-    /// A probe, its copy and kube-proxy's request are one packet, unless the destination counts.
+    /// All of a client's packets fare alike under both proxies, unless the destination counts.
     pub(super) fn key_of_doubt(&self, rule: Option<&Rule>, may_read_destination: bool) -> u64 {
         let packet = &self.packet;
         let server = may_read_destination.then_some(packet.server);
@@ -149,15 +160,26 @@ impl<'a> Walk<'a, '_> {
             Value::Bits(ref bits) => of_bits(bits),
             Value::Name(link) => space.on(link, |device| has(device.name)),
             Value::Index(link) => space.on(link, |device| has(device.index.into())),
-            Value::Client(masqueraded, link) => {
-                let itself = of_bits(&space.bits(space.address(Party::Client)));
-                if masqueraded.is_empty() {
-                    return itself;
+            Value::Client {
+                masqueraded: (masqueraded, link),
+                chosen_for,
+            } => {
+                let of_address = |party| of_bits(&space.bits(space.address(party)));
+                let of_source_on = |link| {
+                    space.reads_network.set(true);
+                    let source = |device: Device| space.network.source_on(device.index);
+                    space.on(link, |device| source(device).map(number).is_some_and(has))
+                };
+                let mut flows = of_address(Party::Client);
+                if let Some(server) = chosen_for {
+                    let routed = of_source_on(Link::Toward(server));
+                    let chosen = space.choose(space.is_local(server), of_address(server), routed);
+                    flows = space.choose(space.doubt("bound"), flows, chosen);
                 }
-                space.reads_network.set(true);
-                let source = |device: Device| space.network.source_on(device.index);
-                let nodes = space.on(link, |device| source(device).map(number).is_some_and(has));
-                space.choose(masqueraded, nodes, itself)
+                if masqueraded.is_empty() {
+                    return flows;
+                }
+                space.choose(masqueraded, of_source_on(link), flows)
             }
         }
     }
@@ -202,17 +224,23 @@ impl<'a> Walk<'a, '_> {
         };
         let bits = |variable| Value::Bits(space.bits(variable));
         let address = |party| match party {
-            Party::Client => Value::Client(packet.masqueraded, self.masquerades_by()),
+            Party::Client => self.client(packet.masqueraded),
             server => bits(space.address(server)),
         };
         let port = |party| space.bits(Variable::port(party));
         // The kernel's `RTN_UNICAST` and `RTN_LOCAL`.
         let address_type = |local| flags(&[(0, space.not(local)), (1, local)]);
-        let tracked = space.not(space.or(packet.untracked, packet.invalid));
+        let invalid = if packet.has_entry {
+            packet.invalid
+        } else {
+            Bdd::ALL
+        };
+        let tracked = space.not(space.or(packet.untracked, invalid));
+        let is_new = packet.leg.number() == 0;
         let state = |untracked_bit| {
             [
-                (0, space.minus(packet.invalid, packet.untracked)),
-                (if is_reply { 1 } else { 3 }, tracked),
+                (0, space.minus(invalid, packet.untracked)),
+                (if is_new { 3 } else { 1 }, tracked),
                 (untracked_bit, packet.untracked),
             ]
         };
@@ -233,7 +261,7 @@ impl<'a> Walk<'a, '_> {
             Field::DestinationPort => Value::Bits(port(destination)),
             Field::Ports => Value::Bits([port(destination), port(source)].concat()),
             // SYN, and ACK.
-            Field::TcpFlags => constant(if is_reply { 0x12 } else { 0x02 }),
+            Field::TcpFlags => constant([0x02, 0x12, 0x10][packet.leg.number()]),
             Field::InName => Value::Name(packet.devices[0]),
             Field::OutName => Value::Name(packet.devices[1]),
             Field::InIndex => Value::Index(packet.devices[0]),
@@ -247,15 +275,16 @@ impl<'a> Walk<'a, '_> {
             Field::XtState => {
                 flags(&[&state(8)[..], &[(6, source_nat), (7, destination_nat)]].concat())
             }
-            // Seen in reply, confirmed, and the two kinds of NAT.
+            // Seen in reply, assured, confirmed, and the two kinds of NAT.
             Field::CtStatus => flags(&[
-                (1, Bdd::of(is_reply)),
-                (3, Bdd::of(is_reply)),
+                (1, Bdd::of(!is_new)),
+                (2, Bdd::of(packet.leg == Leg::Sequel)),
+                (3, Bdd::of(!is_new)),
                 (4, source_nat),
                 (5, destination_nat),
             ]),
             Field::CtDirection => constant(is_reply.into()),
-            Field::OriginalSource => bits(space.address(Party::Client)),
+            Field::OriginalSource => self.client(Bdd::NONE),
             Field::OriginalDestination => address(connection.dialled),
             Field::OriginalPort => Value::Bits(port(connection.dialled)),
             Field::ReplySource => address(connection.answerer),
@@ -267,11 +296,17 @@ impl<'a> Walk<'a, '_> {
         }
     }
 
-    fn masquerades_by(&self) -> Link {
-        if self.packet.masqueraded.is_empty() {
-            return Link::None;
+    fn client(&self, masqueraded: Bdd) -> Value {
+        let link = if masqueraded.is_empty() {
+            Link::None
+        } else {
+            self.toward_server()
+        };
+        let is_socket = self.course.traffic == Traffic::Service(Stage::Socket);
+        Value::Client {
+            masqueraded: (masqueraded, link),
+            chosen_for: is_socket.then_some(self.connection.dialled),
         }
-        self.toward_server()
     }
 
     fn is_local(&self, party: Party) -> Bdd {

@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, ptr, rc::Rc};
 
-use super::{Effect, Leg, Mark, Proxy, Site, Walk, chains::Exits};
+use super::{Effect, Mark, Proxy, Site, Walk, chains::Exits};
 use crate::{
     doctor::firewall::{
         bdd::Bdd,
@@ -131,9 +131,13 @@ impl<'a> Walk<'a, '_> {
             || self.course.scene.setup.mode == ProxyMode::Ipvs;
         let fields = outline.fields.iter().filter(|_| !is_trusted);
         let values: Vec<_> = fields.map(|&field| self.read(field)).collect();
-        let key = digest((address, self.packet.leg == Leg::Reply, values));
+        let key = digest((address, self.packet.leg.number(), values));
         let marks = [self.packet.mark, self.connection.mark];
-        let mut inputs = vec![self.packet.untracked, self.packet.invalid];
+        let mut inputs = vec![
+            self.packet.untracked,
+            self.packet.invalid,
+            self.packet.rewritten,
+        ];
         for (mark, used) in marks.iter().zip(outline.used_bits) {
             inputs.extend(
                 (0..32)
