@@ -66,7 +66,39 @@ const BY_THE_KERNEL: [Case; 6] = [
 ];
 
 /// With words that `doctor --enforced` has for each.
-const ENFORCED: [(Case, &[&str]); 9] = [
+const ENFORCED: [(Case, &[&str]); 13] = [
+    (
+        (
+            Iptables("iptables-nft", "-t mangle -A PREROUTING -p tcp --dport 30000 -m conntrack --ctstate DNAT -j DROP"),
+            OUTSIDE,
+            OUTSIDE_UDP,
+        ),
+        &["the later packets"],
+    ),
+    (
+        (
+            Nft("ip", "chain late { type filter hook postrouting priority 200; ip saddr != 203.0.113.2 tcp dport 8080 ct status snat drop; }"),
+            OUTSIDE,
+            OUTSIDE_UDP,
+        ),
+        &[r#""chain":"late""#],
+    ),
+    (
+        (
+            Nft("ip", "chain early { type filter hook prerouting priority dstnat; tcp dport 30000 drop; }"),
+            OUTSIDE,
+            OUTSIDE_UDP,
+        ),
+        &["the NodePort"],
+    ),
+    (
+        (
+            Iptables("iptables-nft", "-t nat -I OUTPUT -p tcp -d 10.96.0.10 -j RETURN"),
+            NODE,
+            NODE_UDP,
+        ),
+        &["leaves untranslated"],
+    ),
     (
         (
             Iptables("iptables-nft", "-I FORWARD -i eth0 -p tcp -m conntrack --ctorigdstport 30000 --ctdir ORIGINAL -m comment --comment closed -j DROP"),

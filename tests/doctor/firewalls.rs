@@ -13,7 +13,17 @@ use crate::support::{DROPS, Findings, GOES_ON, STOPS, succeed, text_of};
 type Case = (Rules, &'static str, &'static [&'static str]);
 
 /// A request from outside shows these, and the finding's command mends them.
-const MENDED: [Case; 4] = [
+const MENDED: [Case; 5] = [
+    (
+        Nft("ip", "set clients { type ipv4_addr . inet_service; flags dynamic; }
+            chain early {
+                type filter hook prerouting priority raw
+                udp dport 9 drop
+                iifname eth0 tcp flags == syn add @clients { ip saddr . tcp sport limit rate over 1/hour burst 1 packets } drop
+            }"),
+        DROPS,
+        &[STOPS, "twice"],
+    ),
     (
         ACCEPT_ON_DNAT,
         ACCEPT_ON_DNAT_ID,
@@ -311,7 +321,23 @@ fn helpers_marks_and_ipsec_are_named() -> Result<()> {
             ip route add default dev eth1 table 7; ip rule add fwmark 0x7/0xf table 7
             ip xfrm policy add dir out dst 10.244.0.0/16 action allow",
         )?;
-        let cases: [Case; 4] = [
+        let cases: [Case; 7] = [
+            (
+                Iptables("iptables-nft", "-t raw -A PREROUTING -p udp --dport 30000 -j NFQUEUE --queue-bypass"),
+                DROPS,
+                &[STOPS, "queues the probes"],
+            ),
+            (
+                Nft("ip", "chain early { type filter hook prerouting priority mangle; tcp dport 30000 ip dscp set 4; }
+                    chain late { type filter hook forward priority 0; ip dscp 4 drop; }"),
+                "firewall-unclear.",
+                &[STOPS, r#""chain":"late""#],
+            ),
+            (
+                Nft("ip", "chain early { type filter hook prerouting priority mangle; meta mark set 0; ip daddr 198.18.0.1 meta mark set 7; }"),
+                "firewall-diverts.",
+                &[STOPS, "198.18.0.1:80"],
+            ),
             (
                 Iptables("iptables-nft", "-t raw -A PREROUTING -p udp --dport 80 -j CT --helper tftp"),
                 DROPS,

@@ -10,7 +10,9 @@ use zerocopy::TryFromBytes;
 use super::{Acknowledgment, focus::Focus};
 use crate::{
     cli::Options,
-    dataplane::{FamilySettings, MapFolder, RangeTrie, Table, family_map, probing_supported},
+    dataplane::{
+        FamilySettings, MapFolder, RangeTrie, Table, family_map, probing_supported, socket_hooks,
+    },
     model::{Node, ProxyMode},
     node::{NodePortAddresses, PodDetection},
     plan::IpFamily,
@@ -23,6 +25,8 @@ pub struct Setup {
     pub mode: ProxyMode,
     pub mark: u32,
     pub probing: Probing,
+    /// If not, all of the node's own flows are caught at egress.
+    pub translates_sockets: bool,
     pub masquerade_all: bool,
     pub node_ports: RangeInclusive<u16>,
     /// Empty for everyone.
@@ -47,6 +51,7 @@ impl Setup {
             },
             mark: config.mark,
             probing: probing_supported(),
+            translates_sockets: socket_hooks::find_cgroup().is_ok(),
             masquerade_all: config.masquerade_all,
             node_ports: options.doctor.node_ports.clone(),
             node_port_clients: config.node_port_clients,

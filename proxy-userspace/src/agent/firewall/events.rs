@@ -28,6 +28,8 @@ pub struct Events {
     groups: &'static [u32],
     is_available: fn() -> bool,
     socket: Option<TokioSocket>,
+    /// Whether the kernel lacks the protocol for good.
+    is_unsupported: bool,
     /// What [`Self::arrival`] has taken.
     first: Option<io::Result<Vec<u8>>>,
 }
@@ -65,6 +67,7 @@ impl Events {
             groups,
             is_available,
             socket: None,
+            is_unsupported: false,
             first: None,
         }
     }
@@ -77,7 +80,10 @@ impl Events {
             return Ok(false);
         }
         let mut socket = match TokioSocket::new(self.protocol) {
-            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => return Ok(false),
+            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => {
+                self.is_unsupported = true;
+                return Ok(false);
+            }
             socket => socket?,
         };
         let inner = socket.socket_mut();
@@ -86,6 +92,11 @@ impl Events {
         (self.groups.iter()).try_for_each(|&group| inner.add_membership(group))?;
         self.socket = Some(socket);
         Ok(true)
+    }
+
+    /// If not, a change can come with no event.
+    pub fn hears_all(&self) -> bool {
+        self.socket.is_some() || self.is_unsupported
     }
 
     /// Returns when [`Self::drain`] has something.

@@ -80,7 +80,7 @@ impl Keeper {
             }
             events.drain(|event| self.report(&Subject::of(event)));
             let outcome = *outcome.borrow_and_update();
-            self.renew(outcome)?;
+            self.renew(outcome, events.hears_all())?;
         }
     }
 
@@ -100,10 +100,10 @@ impl Keeper {
         self.backlog.has_grown.notify_one();
     }
 
-    fn renew(&mut self, outcome: Option<Outcome>) -> anyhow::Result<()> {
+    fn renew(&mut self, outcome: Option<Outcome>, hears_all: bool) -> anyhow::Result<()> {
         let (now, lease) = (expiry::now()?, &mut self.lease);
         let until = |holds: bool, seconds| if holds { now + seconds } else { 0 };
-        let current = outcome.filter(|it| it.changes == self.backlog.changes().count);
+        let current = outcome.filter(|it| hears_all && it.changes == self.backlog.changes().count);
         lease.alive_until = now + LEASE_SECONDS;
         lease.skip_probes_until = until(current.is_some_and(|it| !it.needs_probes), LEASE_SECONDS);
         lease.skip_stack_until = until(current.is_some_and(|it| !it.needs_stack), LEASE_SECONDS);

@@ -32,7 +32,7 @@ use crate::{
 };
 
 const POLL_PERIOD: Duration = Duration::from_secs(1);
-/// A look that has failed is repeated no sooner.
+/// A look that has failed twice is repeated no sooner.
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// The longest rest before an urgent look.
 const URGENT_PAUSE: Duration = Duration::from_millis(500);
@@ -78,10 +78,17 @@ impl Looks {
         self.backlog.has_grown.notified().await;
         loop {
             let mut cpu_time = Duration::ZERO;
+            let had_failed = self.last.failure.is_some();
             metered(&mut cpu_time, || self.look());
             let (mut need, mut pause) = (Need::None, rest(cpu_time));
             if self.last.failure.is_some() {
-                (need, pause) = (Need::Unhurried, pause.max(RETRY_PAUSE));
+                // A first failure may only mean that the rules changed while they were read.
+                need = if had_failed {
+                    Need::Unhurried
+                } else {
+                    Need::Urgent
+                };
+                pause = pause.max(RETRY_PAUSE);
             }
             let end = Instant::now();
             let mut poll_at = end + POLL_PERIOD;

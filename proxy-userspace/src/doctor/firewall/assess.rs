@@ -10,9 +10,9 @@ use anyhow::Context;
 use proxy_common::blocks::Decision;
 
 use super::{
-    Scene, can_interfere, enforce,
+    Scene, can_interfere, enforce, needs_probes,
     read::{self, Ledger, Poll},
-    rules::{DNAT_PRIORITY, Field, Firewall, Hook, Language, Rule},
+    rules::{Field, Firewall, Hook, Language, Rule},
 };
 use crate::{
     doctor::{Effort, Setup, network::Network, policy_routing::PolicyRouting},
@@ -91,39 +91,28 @@ impl Assessment {
         if let Some((language, error)) = failures.into_iter().next() {
             return Err(error.context(format!("reading the rules of {}", language.name())));
         }
-        self.needs_probes |= needs_probes(&firewall);
+        self.needs_probes |= needs_probes(&firewall, setup);
         self.needs_stack |= needs_stack(&firewall);
         let routing = PolicyRouting::read(family)?;
         if routing.steering_bits() != 0 {
             hash_steering(&firewall, &routing, steering.get_or_insert_default());
         }
-        let mut diagram = Vec::new();
+        let (mut diagram, mut chains) = (Vec::new(), Vec::new());
+        chains.extend(firewall.tables.iter().flat_map(|it| it.chains.keys()));
         if can_interfere(&firewall, &routing) {
             let network = Network::read(family, &[])?;
             let scene = Scene::new(setup, &firewall, &network, &routing);
             let made = enforce::diagram(&scene);
-            self.followed.extend(scene.followed.take());
+            chains.retain(|chain| !scene.is_skipped(chain));
+            self.followed.extend(chains.drain(..).cloned());
             let (made, dependence) = made.context("working the rules out")?;
             (diagram, self.dependence) = (made, self.dependence.max(dependence));
-        } else {
-            let chains = firewall.tables.iter().flat_map(|it| it.chains.keys());
-            self.followed.extend(chains.cloned());
         }
+        self.followed.extend(chains.into_iter().cloned());
         ledger.take_error().context("reading a set")?;
         self.blocks.push((family, diagram));
         Ok(())
     }
-}
-
-/// A legacy table counts whatever it holds, because a new rule in it sends no event.
-fn needs_probes(firewall: &Firewall) -> bool {
-    firewall.bases().any(|(table, base)| {
-        let is_early = base.hook < Hook::Prerouting
-            || (base.hook == Hook::Prerouting && base.turn() <= DNAT_PRIORITY && !base.is_nat);
-        is_early
-            && (table.language == Language::IptablesLegacy
-                || (table.reachable_rules(&base.name)).any(Rule::may_read_destination))
-    })
 }
 
 fn needs_stack(firewall: &Firewall) -> bool {

@@ -3,8 +3,10 @@
 use proxy_common::{Protocol, blocks::Stage};
 
 use super::{
+    Scene,
     bdd::{Bdd, Projection},
     compare::Comparison,
+    needs_probes,
     space::Variable,
     walk::{Effect, Event, Leg, Traffic},
 };
@@ -21,6 +23,8 @@ pub enum Problem {
     Astray,
     /// The rule gives them a helper, which needs conntrack's NAT.
     Unhelped,
+    /// The rule counts packets, and meets both the probe and its copy.
+    CountedTwice,
 }
 
 #[derive(Clone, Copy)]
@@ -110,6 +114,7 @@ impl<'a> Issues<'a> {
 
 /// What passes under kube-proxy and cannot under shunt.
 pub fn against_passing<'a>(
+    scene: &Scene,
     comparison: &Comparison<'a>,
     traffic: Traffic,
     sockets: &Comparison,
@@ -135,7 +140,7 @@ pub fn against_passing<'a>(
             );
         }
     }
-    if traffic == Traffic::Service(Stage::OwnEgress) {
+    if traffic == Traffic::Service(Stage::OwnEgress) && scene.setup.translates_sockets {
         // Only those come there that were not translated at their socket.
         let left = space.import(&sockets.space, sockets.blocked, &|_| Projection::Keep);
         let sctp = space.equals(Variable::PROTOCOL, Protocol::Sctp as u8);
@@ -162,6 +167,19 @@ pub fn against_passing<'a>(
         let flows = space.possibly(space.and(event.flows, cut));
         issues.add(Problem::Cut, event, space.and(flows, certain), true);
         issues.add(Problem::Cut, event, space.minus(flows, certain), false);
+    }
+    if needs_probes(scene.firewall, scene.setup) {
+        let counts = |leg| {
+            shunt
+                .events
+                .iter()
+                .filter(move |it| (it.effect, it.leg) == (Effect::Counts, leg))
+        };
+        for copy in counts(Leg::Request) {
+            let probes = counts(Leg::Probe).filter(|it| it.site.is(&copy.site));
+            let flows = space.all([copy.flows, space.any(probes.map(|it| it.flows)), passing]);
+            issues.add(Problem::CountedTwice, copy, space.possibly(flows), true);
+        }
     }
     if matches!(traffic, Traffic::Service(_)) {
         let both = space.minus(space.and(passing, still), comparison.astray);

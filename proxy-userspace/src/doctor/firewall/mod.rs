@@ -33,7 +33,7 @@ pub use self::{
 use self::{
     compare::{Aim, compare},
     read::Ledger,
-    rules::{DNAT_PRIORITY, Firewall, Rule},
+    rules::{DNAT_PRIORITY, Field, Firewall, Hook, Rule},
     space::Device,
     survey::Survey,
     walk::Traffic,
@@ -50,8 +50,9 @@ struct Scene<'a> {
     network: &'a Network,
     routing: &'a PolicyRouting,
     devices: Vec<Device>,
-    /// The chains that have been walked.
-    followed: RefCell<HashSet<String>>,
+    /// The chains that variables have stood for, and those that have been walked.
+    summarized: RefCell<HashSet<String>>,
+    walked: RefCell<HashSet<String>>,
 }
 
 impl<'a> Scene<'a> {
@@ -67,15 +68,13 @@ impl<'a> Scene<'a> {
             network,
             routing,
             devices: space::devices(firewall, network),
-            followed: RefCell::default(),
+            summarized: RefCell::default(),
+            walked: RefCell::default(),
         }
     }
 
-    fn follow(&self, chain: &str) {
-        let mut followed = self.followed.borrow_mut();
-        if !followed.contains(chain) {
-            followed.insert(chain.into());
-        }
+    fn is_skipped(&self, chain: &str) -> bool {
+        self.summarized.borrow().contains(chain) && !self.walked.borrow().contains(chain)
     }
 }
 
@@ -88,6 +87,21 @@ fn can_interfere(firewall: &Firewall, routing: &PolicyRouting) -> bool {
             base.drops || (base.turn() == DNAT_PRIORITY && !table.rules(&base.name).is_empty())
         })
         || firewall.rules().any(Rule::interferes)
+}
+
+/// Whether a rule ahead of destination NAT may tell a first packet from its translation. A legacy table
+/// counts whatever it holds, because a new rule in it sends no event.
+fn needs_probes(firewall: &Firewall, setup: &Setup) -> bool {
+    let tells = |rule: &Rule| {
+        rule.may_read_destination() || rule.read_bits(Field::Mark) & u128::from(setup.mark) != 0
+    };
+    firewall.bases().any(|(table, base)| {
+        let is_early = base.hook < Hook::Prerouting
+            || (base.hook == Hook::Prerouting && base.turn() <= DNAT_PRIORITY && !base.is_nat);
+        is_early
+            && (table.language == Language::IptablesLegacy
+                || table.reachable_rules(&base.name).any(tells))
+    })
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -176,7 +190,9 @@ impl Examined {
             };
             let comparison = compare(scene, traffic, aim)?;
             let issues = match question {
-                Question::Findings => issues::against_passing(&comparison, traffic, &sockets),
+                Question::Findings => {
+                    issues::against_passing(scene, &comparison, traffic, &sockets)
+                }
                 Question::Enforced => issues::enforced(&comparison),
             };
             if issues.is_empty() {

@@ -49,6 +49,19 @@ pub fn finding(
                 probe::MASK
             ),
         ),
+        (Problem::Cut, Effect::DelaysProbe) => at(
+            Kind::FirewallDrops,
+            format!(
+                "Under shunt this rule queues the probes of {traffic}. They come back too late, so those are refused."
+            ),
+            "Move the rule behind destination NAT, such as to the forward and input hooks.",
+        ),
+        (Problem::CountedTwice, _) => with_accept(
+            Kind::FirewallDrops,
+            format!(
+                "Under shunt this rule counts the first packet of {traffic} twice: as a probe, and translated. So its limit is reached sooner."
+            ),
+        ),
         (Problem::Cut, Effect::Diverts) if event.leg != Leg::Probe => with_accept(
             Kind::FirewallDiverts,
             format!(

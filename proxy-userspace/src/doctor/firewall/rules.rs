@@ -235,7 +235,12 @@ impl Rule {
                 Action::Decide(_) | Action::Dispatch(..) | Action::Masquerade
             )
         };
-        let stops = |it: &Verdict| matches!(it, Verdict::Drop | Verdict::Divert | Verdict::Queue);
+        let stops = |it: &Verdict| {
+            matches!(
+                it,
+                Verdict::Drop | Verdict::Divert | Verdict::Queue | Verdict::Unknown
+            )
+        };
         !self.actions.iter().all(is_plain) || self.verdicts().any(stops)
     }
 
@@ -246,7 +251,10 @@ impl Rule {
 
     pub fn may_read_destination(&self) -> bool {
         let is_opaque = |action: &Action| {
-            matches!(action, Action::Decide(Verdict::Queue) | Action::Scramble(_))
+            matches!(
+                action,
+                Action::Decide(Verdict::Queue | Verdict::Unknown) | Action::Scramble(_)
+            )
         };
         self.operands().any(|it| it.field.is_of_destination())
             || self.doubts.iter().any(|it| it.may_read_destination)
@@ -334,6 +342,19 @@ pub struct Doubt {
 type Loader = Box<dyn FnOnce() -> Vec<Element>>;
 
 impl Doubt {
+    /// Whether each packet that it meets changes what it does to the next.
+    pub fn counts(&self) -> bool {
+        let words = [
+            "limit",
+            "hashlimit",
+            "quota",
+            "recent",
+            "statistic",
+            "dynset",
+        ];
+        self.what.split(' ').any(|word| words.contains(&word))
+    }
+
     /// Whether an [`Action::Rewrite`] can change its outcome.
     pub fn reads_header(&self) -> bool {
         let words = ["header", "dscp", "tos", "ecn", "ttl", "hl", "u32"];
@@ -520,6 +541,8 @@ pub enum Verdict {
     Divert,
     /// A program decides.
     Queue,
+    /// Any other, by a map whose key cannot be worked out.
+    Unknown,
 }
 
 /// The kubelet's and kube-router's chains begin alike.

@@ -175,7 +175,7 @@ impl Decoder<'_> {
                 rule.actions.push(Action::Dispatch(operands, set));
             }
             // Any verdict may come of it.
-            (None, Some(VERDICT_REGISTER)) => rule.decide(Verdict::Queue),
+            (None, Some(VERDICT_REGISTER)) => rule.decide(Verdict::Unknown),
             (Some((operands, set)), _) => rule.tests.push(Test {
                 operands,
                 set,

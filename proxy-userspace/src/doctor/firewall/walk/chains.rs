@@ -3,7 +3,7 @@
 use super::{Effect, Leg, MASQUERADE_BIT, Proxy, Site, Traffic, Walk};
 use crate::doctor::firewall::{
     bdd::Bdd,
-    rules::{Action, BaseChain, Field, Hook, Rule, Table, Verdict, is_kube_proxys},
+    rules::{Action, BaseChain, Doubt, Field, Hook, Rule, Table, Verdict, is_kube_proxys},
 };
 
 /// The kernel allows no loop, but a reading that changes have disturbed may have one.
@@ -87,7 +87,7 @@ impl<'a> Walk<'a, '_> {
         if let Some(exits) = self.summarize(caller, chain, flows) {
             return exits;
         }
-        self.course.scene.follow(chain);
+        self.course.scene.walked.borrow_mut().insert(chain.into());
         for rule in caller.table.rules(chain) {
             space.charge(10);
             if flows.is_empty() || call.depth == DEEPEST || space.is_spent() {
@@ -103,7 +103,7 @@ impl<'a> Walk<'a, '_> {
                 is_for_all: call.is_for_all && is_plain,
                 ..call
             };
-            let matching = self.matching_as_remedy(site, rule, flows);
+            let matching = self.matching(site, rule, flows);
             let mut going_on = matching;
             for action in &rule.actions {
                 if !going_on.is_empty() {
@@ -118,9 +118,11 @@ impl<'a> Walk<'a, '_> {
         exits
     }
 
+    /// Those of `flows` that the rule matches.
+    ///
     /// Once kube-proxy's accept has gone, that of shunt's mark shows where it stood, unless the chain
     /// tells Services apart.
-    fn matching_as_remedy(&mut self, site: Site<'a>, rule: &'a Rule, flows: Bdd) -> Bdd {
+    fn matching(&mut self, site: Site<'a>, rule: &'a Rule, flows: Bdd) -> Bdd {
         let (mark, asked) = (self.packet.mark, self.course.scene.setup.mark);
         if self.may_suppose
             && site.base.hook == Hook::Forward
@@ -132,9 +134,12 @@ impl<'a> Walk<'a, '_> {
                 self.packet.mark[bit] = self.accepted_by("KUBE-FORWARD");
             }
         }
-        let matching = self.matching(rule, flows);
+        let tested = self.passing_tests(rule, flows);
         self.packet.mark = mark;
-        matching
+        if rule.doubts.iter().any(Doubt::counts) {
+            self.note(site, Effect::Counts, tested);
+        }
+        self.passing_doubts(rule, tested)
     }
 
     /// Returns the flows that go on in the chain, as does the next.
@@ -208,9 +213,7 @@ impl<'a> Walk<'a, '_> {
             let now = space.choose(flows, new, *bit);
             changed |= u32::from(std::mem::replace(bit, now) != now) << place;
         }
-        if changed != 0 {
-            self.note(site, Effect::Marks(changed), flows);
-        }
+        self.note(site, Effect::Marks(changed), flows);
     }
 
     fn follow(
@@ -241,7 +244,10 @@ impl<'a> Walk<'a, '_> {
                 self.note(site, Effect::Untracks, flows);
             }
             Verdict::Accept => accept(self, flows),
-            Verdict::Queue => {
+            Verdict::Queue if self.packet.leg == Leg::Probe => {
+                self.note(site, Effect::DelaysProbe, flows);
+            }
+            Verdict::Queue | Verdict::Unknown => {
                 let refused = space.doubt(("queue", self.key_of_doubt(site.rule, true)));
                 self.note(site, Effect::Drops, space.and(flows, refused));
                 accept(self, space.minus(flows, refused));

@@ -52,8 +52,7 @@ fn flags(bits: &[(usize, Bdd)]) -> Value {
 }
 
 impl<'a> Walk<'a, '_> {
-    /// Those of `flows`.
-    pub(super) fn matching(&self, rule: &'a Rule, flows: Bdd) -> Bdd {
+    pub(super) fn passing_tests(&self, rule: &'a Rule, flows: Bdd) -> Bdd {
         if !self.packet.has_entry && rule.reads_translation() {
             return Bdd::NONE;
         }
@@ -67,6 +66,11 @@ impl<'a> Walk<'a, '_> {
                 flows = space.and(flows, self.test(test));
             }
         }
+        flows
+    }
+
+    pub(super) fn passing_doubts(&self, rule: &Rule, flows: Bdd) -> Bdd {
+        let space = self.space;
         if rule.doubts.is_empty() || flows.is_empty() {
             return flows;
         }

@@ -107,8 +107,12 @@ pub enum Effect {
     Diverts,
     /// It changes the mark by which a probe is known.
     SpoilsProbe,
+    /// It queues a probe, whose copy does not wait for it.
+    DelaysProbe,
+    /// It keeps a count, as a rate limit does.
+    Counts,
     Accepts,
-    /// It writes these bits of the packet's mark or the connection's.
+    /// It writes a mark or a header, and these bits of a mark have changed.
     Marks(u32),
     Helps,
 }
@@ -117,7 +121,7 @@ impl Effect {
     pub fn is_final(self) -> bool {
         matches!(
             self,
-            Self::Drops | Self::Untracks | Self::Diverts | Self::SpoilsProbe
+            Self::Drops | Self::Untracks | Self::Diverts | Self::SpoilsProbe | Self::DelaysProbe
         )
     }
 }

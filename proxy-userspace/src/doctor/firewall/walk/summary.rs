@@ -106,7 +106,8 @@ impl Outline {
             fields,
             used_bits: [0, 1].map(|at| written_bits[at] | bits(Rule::read_bits, MARKS[at])),
             written_bits,
-            can_drop: verdicts.any(|it| matches!(it, Verdict::Drop | Verdict::Queue)),
+            can_drop: verdicts
+                .any(|it| matches!(it, Verdict::Drop | Verdict::Queue | Verdict::Unknown)),
         })
     }
 }
@@ -120,10 +121,12 @@ impl<'a> Walk<'a, '_> {
             return None;
         }
         let mut summaries = self.course.summaries.borrow_mut();
-        let outline = summaries
-            .outlines
-            .entry(address)
-            .or_insert_with(|| Outline::of(site.table, chain, site.rule.is_none()).map(Rc::new));
+        let outline = summaries.outlines.entry(address).or_insert_with(|| {
+            let outline = Outline::of(site.table, chain, site.rule.is_none())?;
+            let chains = site.table.reachable(chain).into_iter().map(Into::into);
+            self.course.scene.summarized.borrow_mut().extend(chains);
+            Some(Rc::new(outline))
+        });
         let outline = outline.clone()?;
 
         // There the two proxies meet different parts of a policy engine, which has rules for both.
