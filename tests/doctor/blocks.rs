@@ -66,7 +66,7 @@ const BY_THE_KERNEL: [Case; 6] = [
 ];
 
 /// With words that `doctor --enforced` has for each.
-const ENFORCED: [(Case, &[&str]); 13] = [
+const ENFORCED: [(Case, &[&str]); 12] = [
     (
         (
             Iptables("iptables-nft", "-t mangle -A PREROUTING -p tcp --dport 30000 -m conntrack --ctstate DNAT -j DROP"),
@@ -151,14 +151,6 @@ const ENFORCED: [(Case, &[&str]); 13] = [
             OUTSIDE_UDP,
         ),
         &["leaves untranslated"],
-    ),
-    (
-        (
-            Nft("ip", "chain early { type nat hook prerouting priority dstnat - 5; tcp dport 30000 redirect to :9; }"),
-            OUTSIDE,
-            OUTSIDE_UDP,
-        ),
-        &["diverts"],
     ),
     (
         (

@@ -321,7 +321,17 @@ fn helpers_marks_and_ipsec_are_named() -> Result<()> {
             ip route add default dev eth1 table 7; ip rule add fwmark 0x7/0xf table 7
             ip xfrm policy add dir out dst 10.244.0.0/16 action allow",
         )?;
-        let cases: [Case; 7] = [
+        let cases: [Case; 9] = [
+            (
+                Nft("ip", "chain early { type nat hook prerouting priority dstnat - 5; tcp dport 30000 redirect to :9; }"),
+                "firewall-diverts.",
+                &[STOPS, "from their Service"],
+            ),
+            (
+                Nft("ip", "chain early { type filter hook prerouting priority raw; udp dport 30000 meta priority set \"1:2\"; }"),
+                DROPS,
+                &[STOPS, "changes their priority"],
+            ),
             (
                 Iptables("iptables-nft", "-t raw -A PREROUTING -p udp --dport 30000 -j NFQUEUE --queue-bypass"),
                 DROPS,

@@ -275,15 +275,18 @@ impl Network {
             .map(|(&address, &index)| (address, index))
     }
 
+    pub fn sources_on(&self, device: u32) -> impl Iterator<Item = IpAddr> {
+        let held = self.addresses().filter(move |&(_, index)| index == device);
+        held.map(|(address, _)| address).filter(|&it| is_global(it))
+    }
+
     /// What a masquerade out of that device takes.
     pub fn source_on(&self, device: u32) -> Option<IpAddr> {
-        let global = || self.addresses().filter(|&(address, _)| is_global(address));
-        let uplink = self.first_uplink().map_or(0, |it| it.index);
-        let on = |wanted| global().find(|&(_, index)| index == wanted);
-        let found = on(device)
-            .or_else(|| on(uplink))
-            .or_else(|| global().next());
-        found.map(|(address, _)| address)
+        let devices = [device]
+            .into_iter()
+            .chain(self.first_uplink().map(|it| it.index));
+        let mut devices = devices.chain(self.addresses.values().copied());
+        devices.find_map(|device| self.sources_on(device).next())
     }
 
     pub fn routes_of(&self, table: u32) -> impl Iterator<Item = (IpNet, Hop)> {

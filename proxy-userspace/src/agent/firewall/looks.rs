@@ -25,7 +25,7 @@ use crate::{
     dataplane::{Pins, write_blocks},
     doctor::{
         Setup,
-        firewall::{Assessment, Dependence, Poll, assess},
+        firewall::{Assessment, Dependence, assess},
     },
     plan::IpFamily,
     repair::{metered, rest},
@@ -91,6 +91,7 @@ impl Looks {
                 pause = pause.max(RETRY_PAUSE);
             }
             let end = Instant::now();
+            let mut times = vec![end + POLL_PERIOD; self.last.polls.len()];
             let mut poll_at = end + POLL_PERIOD;
             loop {
                 let look_at = match need {
@@ -102,12 +103,8 @@ impl Looks {
                     biased;
                     () = sleep_until(look_at.unwrap_or(end)), if look_at.is_some() => break,
                     () = sleep_until(poll_at), if need < Need::Urgent => {
-                        let mut cost = Duration::ZERO;
-                        let polls = &self.last.polls;
-                        if metered(&mut cost, || polls.iter().any(Poll::has_changed)) {
-                            need = Need::Urgent;
-                        }
-                        poll_at = Instant::now() + POLL_PERIOD.max(rest(cost));
+                        need = need.max(self.poll(&mut times));
+                        poll_at = Instant::now() + POLL_PERIOD;
                     }
                     () = self.backlog.has_grown.notified() => need = need.max(self.need_of_backlog()),
                     () = routing.arrival() => routing.drain(|event| need = need.max(self.need_of(event))),
@@ -116,6 +113,19 @@ impl Looks {
             }
             ipsec.subscribe().context("following IPsec policies")?;
         }
+    }
+
+    /// Each poll has its own time, so that a large set delays no other.
+    fn poll(&self, times: &mut [Instant]) -> Need {
+        let now = Instant::now();
+        for (poll, time) in self.last.polls.iter().zip(times).filter(|it| *it.1 <= now) {
+            let mut cpu_time = Duration::ZERO;
+            if metered(&mut cpu_time, || poll.has_changed()) {
+                return Need::Urgent;
+            }
+            *time = now + rest(cpu_time);
+        }
+        Need::None
     }
 
     fn need_of_backlog(&self) -> Need {

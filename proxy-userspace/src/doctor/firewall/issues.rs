@@ -25,6 +25,8 @@ pub enum Problem {
     Unhelped,
     /// The rule counts packets, and meets both the probe and its copy.
     CountedTwice,
+    /// The rule sends them elsewhere under kube-proxy, and shunt can only block them.
+    Displaced,
 }
 
 #[derive(Clone, Copy)]
@@ -68,13 +70,7 @@ impl<'a> Issues<'a> {
         {
             let flows =
                 space.possibly(space.all([event.flows, wanted, shunt.passed[event.leg.number()]]));
-            let is_served = problem == Problem::Enforced || event.effect != Effect::Diverts;
-            self.add(
-                problem,
-                event,
-                if is_served { flows } else { Bdd::NONE },
-                true,
-            );
+            self.add(problem, event, flows, true);
         }
     }
 
@@ -182,6 +178,14 @@ pub fn against_passing<'a>(
         }
     }
     if matches!(traffic, Traffic::Service(_)) {
+        for event in kube_proxy
+            .events
+            .iter()
+            .filter(|it| it.effect == Effect::Diverts)
+        {
+            let flows = space.and(space.possibly(event.flows), comparison.blocked);
+            issues.add(Problem::Displaced, event, flows, true);
+        }
         let both = space.minus(space.and(passing, still), comparison.astray);
         issues.add_blocks(comparison, space.possibly(both), Problem::Overblocked);
         issues.add_strays(comparison, passing);

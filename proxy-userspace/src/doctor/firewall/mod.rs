@@ -26,7 +26,7 @@ use proxy_common::blocks::Stage;
 
 pub use self::{
     assess::{Assessment, Dependence, assess},
-    read::{Poll, has_nftables, reads_translation},
+    read::{has_nftables, reads_translation},
     rules::{Language, Span, is_kube_proxys, proves_kube_proxy},
     space::digest,
 };

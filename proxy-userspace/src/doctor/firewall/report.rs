@@ -49,10 +49,10 @@ pub fn finding(
                 probe::MASK
             ),
         ),
-        (Problem::Cut, Effect::DelaysProbe) => at(
+        (Problem::Cut, Effect::LosesProbe) => at(
             Kind::FirewallDrops,
             format!(
-                "Under shunt this rule queues the probes of {traffic}. They come back too late, so those are refused."
+                "Under shunt this rule queues the probes of {traffic}, or changes their priority. They are then not recognized in time, so those are refused."
             ),
             "Move the rule behind destination NAT, such as to the forward and input hooks.",
         ),
@@ -88,6 +88,13 @@ pub fn finding(
                 cause_of_doubt(site)
             ),
             "Move the rule to prerouting, ahead of destination NAT, or to the output filter. Match the frontend there, and the backend here, by address and port.",
+        ),
+        (Problem::Displaced, _) => at(
+            Kind::FirewallDiverts,
+            format!(
+                "Under kube-proxy this rule diverts {traffic} from their Service. It cannot match under shunt, which blocks them."
+            ),
+            "Give the Service or the rule another address or port.",
         ),
         (Problem::Astray, _) => at(
             Kind::FirewallDiverts,

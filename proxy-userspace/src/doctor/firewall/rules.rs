@@ -357,7 +357,17 @@ impl Doubt {
 
     /// Whether an [`Action::Rewrite`] can change its outcome.
     pub fn reads_header(&self) -> bool {
-        let words = ["header", "dscp", "tos", "ecn", "ttl", "hl", "u32"];
+        let words = [
+            "header",
+            "dscp",
+            "tos",
+            "ecn",
+            "ttl",
+            "hl",
+            "u32",
+            "key",
+            "connlabel",
+        ];
         self.what.split(' ').any(|word| words.contains(&word))
     }
 }
@@ -525,8 +535,9 @@ pub enum Action {
     Help,
     /// Source NAT of any kind.
     Masquerade,
-    /// A part of a header changes that is neither an address nor a port.
+    /// Something else changes that a later rule may read, such as a traffic class or a conntrack zone.
     Rewrite,
+    SetPriority,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

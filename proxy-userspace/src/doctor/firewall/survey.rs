@@ -101,6 +101,7 @@ struct Rank {
     evidence: Evidence,
     is_certain: bool,
     origin: Origin,
+    is_from_a_stranger: bool,
     is_to_a_node_port: bool,
     lowness: Reverse<(Protocol, SocketAddr)>,
 }
@@ -300,15 +301,17 @@ impl<'a, 's> Survey<'a, 's> {
             return;
         }
         for &(issue, rule) in &self.issues {
-            let rank = Rank {
+            let mut rank = Rank {
+                is_from_a_stranger: true,
                 evidence: example.evidence,
                 is_certain: issue.is_certain,
                 origin: example.origin,
                 is_to_a_node_port: example.purpose == Purpose::NodePort,
                 lowness: Reverse((example.protocol, example.frontend)),
             };
-            // What a rule does to a backend that is quite unknown cannot be told.
-            if self.found.get(&rule).is_some_and(|known| known.0 >= rank)
+            let known = self.found.get(&rule).map(|known| known.0);
+            // Where a mark sends a backend that is quite unknown cannot be told.
+            if known >= Some(rank)
                 || (example.evidence == Evidence::Invented && issue.problem == Problem::Astray)
             {
                 continue;
@@ -316,7 +319,11 @@ impl<'a, 's> Survey<'a, 's> {
             let mut of_a_stranger = example.values.clone();
             of_a_stranger.set(space.address(Party::Client), number(example.client));
             let found = completed(issue.flows, of_a_stranger);
-            if let Some(values) = found.or_else(|| completed(issue.flows, example.values.clone())) {
+            rank.is_from_a_stranger = found.is_some();
+            if known < Some(rank)
+                && let Some(values) =
+                    found.or_else(|| completed(issue.flows, example.values.clone()))
+            {
                 self.found
                     .insert(rule, (rank, issue, self.whole(example, values)));
             }

@@ -248,19 +248,22 @@ fn overwrite(rule: &mut Rule, content: Content) {
     }
 }
 
-/// Of all that `meta` and `ct` can set, only their marks matter.
+/// `field` is the mark of whichever is set: the packet's metadata, or its connection.
 fn store(rule: &mut Rule, field: Field, key: u32, content: Content) {
+    const PRIORITY: u32 = 2;
     const MARK: u32 = 3;
-    if key == MARK {
-        rule.actions.push(match content {
-            Content::Known(Value { operand: value, .. }) => Action::Mark {
-                field,
-                keep: 0,
-                value,
-            },
-            Content::Unknown { .. } => Action::Scramble(field),
-        });
-    }
+    const TRACE: u32 = 12;
+    rule.actions.push(match (key, content) {
+        (MARK, Content::Known(Value { operand: value, .. })) => Action::Mark {
+            field,
+            keep: 0,
+            value,
+        },
+        (MARK, Content::Unknown { .. }) => Action::Scramble(field),
+        (PRIORITY, _) if field == Field::Mark => Action::SetPriority,
+        (TRACE, _) if field == Field::Mark => return,
+        _ => Action::Rewrite,
+    });
 }
 
 fn compare(rule: &mut Rule, content: Content, operator: u32, bytes: &[u8]) {

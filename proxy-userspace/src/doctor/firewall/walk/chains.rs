@@ -191,7 +191,11 @@ impl<'a> Walk<'a, '_> {
             Action::Masquerade => {
                 self.connection.masqueraded = space.or(self.connection.masqueraded, flows);
             }
-            Action::Rewrite => {
+            Action::SetPriority if self.packet.leg == Leg::Probe => {
+                self.note(site, Effect::LosesProbe, flows);
+                return Bdd::NONE;
+            }
+            Action::Rewrite | Action::SetPriority => {
                 self.packet.rewritten = space.or(self.packet.rewritten, flows);
                 self.note(site, Effect::Marks(0), flows);
             }
@@ -245,7 +249,7 @@ impl<'a> Walk<'a, '_> {
             }
             Verdict::Accept => accept(self, flows),
             Verdict::Queue if self.packet.leg == Leg::Probe => {
-                self.note(site, Effect::DelaysProbe, flows);
+                self.note(site, Effect::LosesProbe, flows);
             }
             Verdict::Queue | Verdict::Unknown => {
                 let refused = space.doubt(("queue", self.key_of_doubt(site.rule, true)));

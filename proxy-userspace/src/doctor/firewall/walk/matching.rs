@@ -176,7 +176,18 @@ impl<'a> Walk<'a, '_> {
                 };
                 let mut flows = of_address(Party::Client);
                 if let Some(server) = chosen_for {
-                    let routed = of_source_on(Link::Toward(server));
+                    // Of a device with several addresses, its route may name any.
+                    let holds = |wanted, device: Device| {
+                        let mut addresses = space.network.sources_on(device.index);
+                        addresses.any(|it| has(number(it)) == wanted)
+                    };
+                    let link = Link::Toward(server);
+                    let is_open = space.on(link, |it| holds(true, it) && holds(false, it));
+                    let mut routed = of_source_on(link);
+                    if !is_open.is_empty() {
+                        let is_another = space.doubt(("source", server, operand, spans));
+                        routed = space.xor(routed, space.and(is_open, is_another));
+                    }
                     let chosen = space.choose(space.is_local(server), of_address(server), routed);
                     flows = space.choose(space.doubt("bound"), flows, chosen);
                 }

@@ -107,8 +107,8 @@ pub enum Effect {
     Diverts,
     /// It changes the mark by which a probe is known.
     SpoilsProbe,
-    /// It queues a probe, whose copy does not wait for it.
-    DelaysProbe,
+    /// It queues a probe, whose copy does not wait, or overwrites the ticket in its priority.
+    LosesProbe,
     /// It keeps a count, as a rate limit does.
     Counts,
     Accepts,
@@ -121,7 +121,7 @@ impl Effect {
     pub fn is_final(self) -> bool {
         matches!(
             self,
-            Self::Drops | Self::Untracks | Self::Diverts | Self::SpoilsProbe | Self::DelaysProbe
+            Self::Drops | Self::Untracks | Self::Diverts | Self::SpoilsProbe | Self::LosesProbe
         )
     }
 }
