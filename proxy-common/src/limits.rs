@@ -29,6 +29,8 @@ pub const TURNS: usize = 1 << 17;
 /// For the traces that `shunt trace` has yet to read.
 pub const TRACE_BYTES: usize = 1 << 18;
 
+/// The node's UDP sockets that are connected to a Service.
+pub const CONNECTED_SOCKETS: usize = 1 << 14;
 /// Ports that several of the node's own sockets may be connected from.
 pub const SHARED_PORTS: usize = 1 << 10;
 

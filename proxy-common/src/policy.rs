@@ -12,7 +12,6 @@ pub enum Client {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
 pub struct Treatment {
     /// Whether the backend comes from the local set, not the cluster set.

@@ -6,7 +6,6 @@ use crate::{Client, Endpoint, FrontendKind, ServiceId, Treatment};
 pub const MOST_PEERS: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
 pub struct Peers<A> {
     /// How many of `all` are in use.
@@ -15,7 +14,6 @@ pub struct Peers<A> {
 }
 
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(C)]
 pub struct Peer<A> {
     /// What the program has dialled, and is shown.
@@ -39,7 +37,6 @@ pub struct Peer<A> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
 #[repr(u8)]
 pub enum PeerKind {
     /// A frontend and its backend.

@@ -26,8 +26,8 @@ mod scratch;
 
 use aya_ebpf::{
     bindings::xdp_action::XDP_PASS,
-    macros::{cgroup_sock_addr, classifier, xdp},
-    programs::{SockAddrContext, TcContext, XdpContext},
+    macros::{cgroup_sock, cgroup_sock_addr, classifier, xdp},
+    programs::{SockAddrContext, SockContext, TcContext, XdpContext},
 };
 use network_types::eth::EthHdr;
 use proxy_common::handover::{Role, Standing};
@@ -117,6 +117,11 @@ socket_programs! {
     shunt_recvmsg6: recvmsg6, true, socket::show;
     shunt_peer4: getpeername4, false, socket::show;
     shunt_peer6: getpeername6, true, socket::show;
+}
+
+#[cgroup_sock(sock_release)]
+fn shunt_release(context: SockContext) -> i32 {
+    socket::release(context)
 }
 
 #[panic_handler]

@@ -40,7 +40,9 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
         let services =
             (servers.each_ref()).map(|server| lab.service(&server.host.name).backed_by(&[server]));
         lab.apply(&services)?;
-        wait_for_detour(node)?;
+        if proxy == Proxy::Classic {
+            wait_for_detour(node)?;
+        }
         let transfer = |client: &Host, service: &Service| {
             let frontend = service.frontend(Exposure::ClusterIp, Family::V4, node);
             Flow::open(client, Protocol::Tcp, frontend)?.echo(&bulk_payload()[..TRANSFER])

@@ -138,7 +138,7 @@ fn check_orders(client: &Host, destination: SocketAddr) -> Result<()> {
     let requests = REORDERED.map(|order| (order, IN_ORDER));
     let replies = REORDERED.map(|order| (IN_ORDER, order));
     for (there, back) in requests.into_iter().chain(replies) {
-        let socket = echo::connect(client, destination)?;
+        let socket = echo::await_from(client, destination)?;
         let payload = echo::payload_returned_in(back);
         let datagram = Datagram::new(socket.local_addr()?, destination, &payload)?;
         for flow in ["a new", "an established"] {
@@ -169,7 +169,7 @@ fn check_flood(proxy: Proxy) -> Result<()> {
                     clients.host(dial.client),
                     clients.frontend(dial, &echo.service),
                 );
-                let (raw, socket) = (RawSender::new(client)?, echo::connect(client, frontend)?);
+                let (raw, socket) = (RawSender::new(client)?, echo::await_from(client, frontend)?);
                 let datagram = Datagram::new(socket.local_addr()?, frontend, &payload)?;
                 for _ in 0..3 {
                     raw.send(&datagram, &IN_ORDER)?;
@@ -272,7 +272,7 @@ fn check_reused_id(proxy: Proxy) -> Result<()> {
                 for order in [IN_ORDER, [2, 1, 0]] {
                     for echo in &echoes {
                         let frontend = clients.frontend(dial, &echo.service);
-                        let socket = echo::connect(client, frontend)?;
+                        let socket = echo::await_from(client, frontend)?;
                         raw.send_as(
                             id,
                             &Datagram::new(socket.local_addr()?, frontend, &payload)?,

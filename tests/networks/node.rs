@@ -51,7 +51,7 @@ fn remove_default_route(node: &Host) -> Result<()> {
     Ok(())
 }
 
-/// The node's sockets take their source from the route to the ClusterIP, not to the backend.
+/// The route to the ClusterIP would give the node's sockets another source than that to the backend.
 fn check_other_default(proxy: Proxy) -> Result<()> {
     in_lab(Network::Routed, proxy, |lab| {
         let matrix = quick_matrix(lab)?;
@@ -75,23 +75,11 @@ fn check_no_default(proxy: Proxy) -> Result<()> {
         let (matrix, node) = (quick_matrix(lab)?, &lab.nodes[0].host);
         remove_default_route(node)?;
         served(lab, proxy, |_| {
-            wait_for_routes(&matrix)?;
             matrix.check_where(|case| {
                 case.dial.client != Client::Outside && case.backend != Backend::Outside
             })
         })
     })
-}
-
-fn wait_for_routes(matrix: &Matrix) -> Result<()> {
-    let node = &matrix.clients.lab.nodes[0].host;
-    for target in &matrix.targets {
-        for address in Family::ALL.map(|family| target.service.cluster_ip[family]) {
-            let route = || node.run(&format!("ip route get {address}"));
-            eventually(&format!("{address} has a route"), route)?;
-        }
-    }
-    Ok(())
 }
 
 fn check_refused_xdp(proxy: Proxy) -> Result<()> {

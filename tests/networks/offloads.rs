@@ -56,7 +56,9 @@ fn check_checksums(network: Network, proxy: Proxy) -> Result<()> {
             let cases = dials.flat_map(|dial| echoes.iter().map(move |echo| (echo, dial)));
             check_each(cases, |&(echo, dial)| check_captures(clients, echo, dial))?;
             let cases = matrix.cases().filter(|case| {
+                // The node's own socket is addressed to the backend, so no quote is changed for it.
                 (case.dial.protocol, case.dial.family) == (Protocol::Udp, Family::V4)
+                    && case.dial.client != Client::Node
             });
             check_each(cases, |case| {
                 check_quote(clients, case.dial, closed.service(case.backend))
@@ -97,7 +99,7 @@ fn check_captures(clients: &Clients, echo: &Echo, dial: Dial) -> Result<()> {
         clients.frontend(dial, &echo.service),
     );
     let (raw, payload) = (RawSender::new(client)?, echo::payload(101));
-    let socket = echo::connect(client, frontend)?;
+    let socket = echo::await_from(client, frontend)?;
     let datagram = || Datagram::new(socket.local_addr()?, frontend, &payload);
     // Later rounds take the short cuts, if there are any.
     for has_checksum in [true, false, true, false] {

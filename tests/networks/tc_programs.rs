@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
+use serde_json::Value;
 use shunt_lab::cases::{
     Client, Clients, Dial, bulk_payload, check_all, check_by_protocol, check_each, expect_backend,
     pod_server,
@@ -15,7 +16,7 @@ use shunt_lab::{
 
 use crate::support::attempt::Attempt;
 use crate::support::bpf::{Attachment, Policy, Verdict};
-use crate::support::proxies::{in_lab, wait_for_detour};
+use crate::support::proxies::in_lab;
 
 tests!(policy_on_the_client: plain, accelerated, classic, kube_proxy => |proxy| check_clients(Network::Routed, proxy));
 tests!(policy_on_a_bridged_client: plain => |proxy| check_clients(Network::Overlay, proxy));
@@ -101,13 +102,17 @@ fn start(
             expect_room(node, guarded, proxy)
         })?;
     }
-    if proxy.is_shunt() {
-        wait_for_detour(node)?;
-    }
     Ok(agent)
 }
 
 fn expect_room(node: &Node, guarded: &Guarded, proxy: Proxy) -> Result<()> {
+    let index = link::index(&node.host, &node.device_of(&guarded.pod)?)?;
+    let devices = maps::dump(&node.host, "devices")?;
+    let is_shared = |entry: &Value| entry["key"] == index && entry["value"]["hooks"] == "Shared";
+    ensure!(
+        devices.iter().any(is_shared),
+        "the programs do not know yet"
+    );
     if proxy != Proxy::Classic {
         let (early, alone) = (pin(node, guarded, "early")?, pin(node, guarded, "ingress")?);
         let line = format!("test -e {early} -a ! -e {alone}");

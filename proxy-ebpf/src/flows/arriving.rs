@@ -83,7 +83,7 @@ pub fn arriving<A: Family>(
 #[inline(never)]
 fn admit<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Outcome {
     let now = scratch.sighting.now;
-    scratch.crossing = bridging::at_ingress::<A>(frame);
+    scratch.crossing = bridging::at_ingress(frame, &scratch.packet);
     if scratch.crossing == bridging::Crossing::Unseen
         || lease::yields_to_kube_proxy(frame.context(), now)
     {
@@ -167,7 +167,7 @@ pub fn claimant<A: Family>(
     }
     bystander::recognize(scratch);
     if scratch.bystander.role == Role::Answerer
-        || bridging::at_ingress::<A>(frame) == bridging::Crossing::Unseen
+        || bridging::at_ingress(frame, &scratch.packet) == bridging::Crossing::Unseen
     {
         Claimant::Nobody
     } else {

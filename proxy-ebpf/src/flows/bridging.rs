@@ -6,11 +6,12 @@ use core::mem::offset_of;
 use network_types::eth::EthHdr;
 
 use crate::{
+    ETHERNET,
     kernel::{
         Frame,
         maps::{self, Table},
     },
-    packet::Family,
+    packet::{Family, Packet},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,8 +25,11 @@ pub enum Crossing {
 }
 
 #[inline(always)]
-pub(super) fn at_ingress<A: Family>(frame: impl Frame) -> Crossing {
-    if frame.is_for_this_device() || has_own_mac(frame, offset_of!(EthHdr, dst_addr)) {
+pub(super) fn at_ingress<A: Family>(frame: impl Frame, packet: &Packet<A>) -> Crossing {
+    if frame.is_for_this_device()
+        || packet.network.offset != ETHERNET
+        || has_own_mac(frame, offset_of!(EthHdr, dst_addr))
+    {
         Crossing::Received
     } else if is_port(frame.arrival_device()) && is_filtered::<A>() {
         Crossing::Filtered

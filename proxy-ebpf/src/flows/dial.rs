@@ -6,7 +6,8 @@
 use core::ops::ControlFlow::{Break, Continue};
 
 use proxy_common::{
-    Endpoint, FlowKey, FrontendKey, FrontendKind, Protocol, Refusal, ServiceId, Side, Tuple,
+    Endpoint, EndpointKey, FlowKey, FrontendKey, FrontendKind, Protocol, Refusal, ServiceId, Side,
+    Tuple,
     blocks::Stage,
     handover::Standing,
     socket::{MOST_PEERS, Peer, PeerKind, Peers},
@@ -16,7 +17,7 @@ use super::{Origin, Selection, blocks, lease, peers, select, service};
 use crate::{
     kernel::{
         counters,
-        maps::{self, Table, forget},
+        maps::{self, Insert, Table, forget},
         now, random, repeat,
         socket::{Call, Sock, SocketOption, caller, peer_at},
         succession::Stance,
@@ -124,7 +125,8 @@ fn dial_frontend<A: Family, const WIDE: bool>(
     verb: Verb,
 ) -> Result<(), ()> {
     if let Some(peer) = peers::by_dialled(peers, &selection.dialled) {
-        if may_stay(peer, selection) {
+        selection.backend = peer.actual;
+        if may_stay(peer, selection) && announce(call, selection, verb) {
             peer.last_used = selection.now;
             peer.is_connected = verb == Verb::Connect;
             call.write(&peer.actual);
@@ -152,10 +154,33 @@ fn dial_frontend<A: Family, const WIDE: bool>(
     {
         return Ok(());
     }
-    if remember(peers, selection, PeerKind::Backend, verb) {
+    if announce(call, selection, verb) && remember(peers, selection, PeerKind::Backend, verb) {
         call.write(&selection.backend);
     }
     Ok(())
+}
+
+/// Tells the agent of a connected UDP socket, which needs its help once the backend is gone. Fails if
+/// there are too many.
+#[inline(never)]
+fn announce<A: Family, const WIDE: bool>(
+    call: Call<WIDE>,
+    selection: &Selection<A>,
+    verb: Verb,
+) -> bool {
+    let backend = EndpointKey::new(selection.frontend.service, selection.backend);
+    verb == Verb::Send
+        || selection.frontend_key.protocol != Protocol::Udp
+        || A::connected().put(&call.cookie(), &backend) == Insert::Done
+}
+
+/// For a socket that is being closed.
+#[inline(always)]
+pub fn retract<A: Family>(cookie: u64) {
+    // Most sockets are not there, and a lookup takes no lock.
+    if A::connected().contains(&cookie) {
+        _ = A::connected().remove(cookie);
+    }
 }
 
 #[inline(never)]

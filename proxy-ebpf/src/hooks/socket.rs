@@ -1,11 +1,12 @@
 //! The cgroup hooks, which translate the node's own TCP and UDP sockets. The node's stack then sees
 //! the backend in every packet, as it does after kube-proxy's output chain.
 
+use aya_ebpf::programs::SockContext;
 use proxy_common::{Ipv4, Ipv6};
 
 use crate::{
     flows::dial::{self, Verb},
-    kernel::socket::{Call, set_connection_refused},
+    kernel::socket::{Call, datagram_cookie, set_connection_refused},
 };
 
 const DENY: i32 = 0;
@@ -36,6 +37,16 @@ pub fn show<const WIDE: bool>(call: Call<WIDE>) -> i32 {
         dial::disguise::<Ipv6, WIDE>(call);
     } else {
         dial::disguise::<Ipv4, WIDE>(call);
+    }
+    ALLOW
+}
+
+/// For the last `close` of any socket.
+#[inline(always)]
+pub fn release(context: SockContext) -> i32 {
+    if let Some(cookie) = datagram_cookie(context) {
+        dial::retract::<Ipv4>(cookie);
+        dial::retract::<Ipv6>(cookie);
     }
     ALLOW
 }

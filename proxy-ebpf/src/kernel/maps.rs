@@ -124,6 +124,7 @@ family_maps! {
     connections, to_connections_v4, to_connections_v6: Slots<Sparse<EndpointKey<A>, Connections, { limits::PLACEHOLDER }>>;
     blocks, to_blocks_v4, to_blocks_v6: Slots<Sparse<u32, Decision, { limits::PLACEHOLDER }>>;
     shared_ports, shared_ports_v4, shared_ports_v6: LruHashMap<FlowKey<A>, Endpoint<A>, { limits::SHARED_PORTS }>;
+    connected, connected_v4, connected_v6: Sparse<u64, EndpointKey<A>, { limits::CONNECTED_SOCKETS }>;
     tracer, tracer_v4, tracer_v6: Array<Tracer<A>, 1>;
     held, held_v4, held_v6: Array<Held<A>, { 2 * limits::HELD_FRAGMENTS }>;
     scratch, scratch_v4, scratch_v6: PerCpuArray<Scratch<A>, 1>;

@@ -9,11 +9,11 @@ use aya_ebpf::{
     bindings::{BPF_SK_STORAGE_GET_F_CREATE, bpf_sock, bpf_sock_addr},
     btf_maps::SkStorage,
     helpers::generated::{
-        bpf_get_current_uid_gid, bpf_get_netns_cookie, bpf_getsockopt, bpf_set_retval,
-        bpf_sk_lookup_tcp, bpf_sk_release, bpf_sk_storage_get,
+        bpf_get_current_uid_gid, bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_getsockopt,
+        bpf_set_retval, bpf_sk_lookup_tcp, bpf_sk_release, bpf_sk_storage_get,
     },
     macros::btf_map,
-    programs::SockAddrContext,
+    programs::{SockAddrContext, SockContext},
 };
 use proxy_common::{
     Address, Endpoint, Ipv4, Ipv6, Protocol,
@@ -230,6 +230,12 @@ impl<const WIDE: bool> Call<WIDE> {
         self.socket().map(state) == Some(ESTABLISHED)
     }
 
+    #[inline(always)]
+    pub fn cookie(self) -> u64 {
+        // SAFETY: the helper takes only the context.
+        unsafe { bpf_get_socket_cookie(self.0) }
+    }
+
     /// Whether a flag of the level `SOL_SOCKET` is set.
     #[inline(always)]
     pub fn has_option(self, option: SocketOption) -> bool {
@@ -254,6 +260,15 @@ impl<const WIDE: bool> Call<WIDE> {
 pub enum SocketOption {
     ReuseAddress = 2,
     ReusePort = 15,
+}
+
+/// The cookie of a socket that is being closed, if it is one for datagrams.
+#[inline(always)]
+pub fn datagram_cookie(SockContext { sock }: SockContext) -> Option<u64> {
+    const SOCK_DGRAM: u32 = 2;
+    let is_for_datagrams = load::<{ offset_of!(bpf_sock, type_) }>(sock.cast()) == SOCK_DGRAM;
+    // SAFETY: the helper takes only the context.
+    is_for_datagrams.then(|| unsafe { bpf_get_socket_cookie(sock.cast()) })
 }
 
 /// The user who makes the call.

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Map, MapData, MapType},
-    programs::{CgroupSockAddr, ProgramError, ProgramType, SchedClassifier, Xdp},
+    programs::{Program, ProgramError, ProgramType, SchedClassifier, Xdp},
     sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
@@ -118,15 +118,16 @@ impl Programs {
         Ok(program)
     }
 
-    pub fn socket_program(&mut self, name: &str) -> anyhow::Result<&mut CgroupSockAddr> {
-        let program: &mut CgroupSockAddr = self
-            .0
-            .program_mut(name)
-            .context("no such program")?
-            .try_into()?;
-        if program.fd().is_err() {
-            program.load().map_err(|error| refusal(name, &error))?;
-        }
+    /// One for a cgroup, of either type.
+    pub fn socket_program(&mut self, name: &str) -> anyhow::Result<&mut Program> {
+        let program = self.0.program_mut(name).context("no such program")?;
+        let loaded = match program {
+            _ if program.fd().is_ok() => Ok(()),
+            Program::CgroupSock(program) => program.load(),
+            Program::CgroupSockAddr(program) => program.load(),
+            _ => bail!("{name} is not for a cgroup"),
+        };
+        loaded.map_err(|error| refusal(name, &error))?;
         Ok(program)
     }
 

@@ -2,23 +2,19 @@
 
 use std::{
     fs::File,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::fs::MetadataExt,
-    },
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
-use aya::programs::{CgroupAttachMode, links::FdLink};
+use aya::programs::{CgroupAttachMode, CgroupSockAddr, Program, links::FdLink};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
-use proxy_common::Address;
-
-use super::{Pins, Programs, family_map, links::remove_link, syscall};
+use super::{Pins, Programs, links::remove_link, syscall};
 
 /// In the order of attaching: no socket is translated before it can be shown the frontend again.
-pub const PROGRAMS: [&str; 8] = [
+pub const PROGRAMS: [&str; 9] = [
+    "shunt_release",
     "shunt_recvmsg4",
     "shunt_recvmsg6",
     "shunt_peer4",
@@ -57,15 +53,23 @@ pub fn attach(pins: &Pins, programs: &mut Programs, cgroup: &Path) -> anyhow::Re
             syscall::update_link(&pin, program.fd()?).map_err(anyhow::Error::from)
         } else {
             remove_link(&pin)?;
-            let link = program.attach(&cgroup, CgroupAttachMode::Single);
-            link.map_err(anyhow::Error::from).and_then(|link| {
-                FdLink::try_from(program.take_link(link)?)?.pin(&pin)?;
-                Ok(())
-            })
+            link(program, &cgroup).and_then(|link| Ok(link.pin(&pin).map(drop)?))
         };
         attached.with_context(|| format!("attaching {name} to the cgroup"))?;
     }
     Ok(())
+}
+
+fn link(program: &mut Program, cgroup: &File) -> anyhow::Result<FdLink> {
+    // A link leaves room for other people's programs, whatever this says.
+    let mode = CgroupAttachMode::Single;
+    if let Program::CgroupSock(program) = program {
+        let link = program.attach(cgroup, mode)?;
+        return Ok(program.take_link(link)?.try_into()?);
+    }
+    let program: &mut CgroupSockAddr = program.try_into()?;
+    let link = program.attach(cgroup, mode)?;
+    Ok(program.take_link(link)?.try_into()?)
 }
 
 pub fn is_pin(name: &str) -> bool {
@@ -74,10 +78,4 @@ pub fn is_pin(name: &str) -> bool {
 
 fn pin(folder: &Path, program: &str) -> PathBuf {
     folder.join(program.trim_start_matches("shunt_"))
-}
-
-/// The map of what is kept with each socket.
-pub fn open_storage<A: Address>(pins: &Pins) -> anyhow::Result<OwnedFd> {
-    let map = pins.open_data(&family_map::<A>("sockets"))?;
-    Ok(map.fd().as_fd().try_clone_to_owned()?)
 }

@@ -15,6 +15,7 @@ pub(crate) mod nfnetlink;
 pub mod old_flows;
 mod reservations;
 mod served;
+pub(crate) mod sock_diag;
 pub mod stranded;
 pub mod takeover;
 pub mod uninstall;

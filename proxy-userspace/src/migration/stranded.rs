@@ -4,23 +4,13 @@
 //! too. Once it is gone no packet reaches the socket, not even a reset: a connection would hang for a
 //! quarter of an hour, and a connected UDP socket for good.
 
-use std::{collections::HashSet, io, net::IpAddr, ops::ControlFlow::Continue};
+use std::{collections::HashSet, io, net::IpAddr};
 
-use nix::libc;
-use rtnetlink::{
-    packet_core::{NLM_F_ACK, NLM_F_DUMP},
-    sys::{Socket, protocols::NETLINK_SOCK_DIAG},
-};
+use proxy_common::Protocol;
 use tracing::{info, warn};
 
-use super::{IPVS_DEVICE, netlink::exchange};
-
-// From `linux/sock_diag.h`.
-const LIST: u16 = 20;
-const DESTROY: u16 = 21;
-
-/// An `inet_diag_sockid`: two ports, two addresses, a device and a cookie.
-type SocketId = [u8; 48];
+use super::{IPVS_DEVICE, sock_diag::Sockets};
+use crate::plan::IpFamily;
 
 #[derive(Default)]
 pub struct IpvsAddresses(HashSet<IpAddr>);
@@ -52,40 +42,16 @@ impl IpvsAddresses {
 fn abort_sockets(gone: &HashSet<IpAddr>) -> io::Result<usize> {
     /// All but those of listeners and of TIME-WAIT.
     const STATES: u32 = !(1 << 10 | 1 << 6);
-    let (netlink, mut count) = (Socket::new(NETLINK_SOCK_DIAG)?, 0);
-    for family in [libc::AF_INET, libc::AF_INET6] {
-        for protocol in [libc::IPPROTO_TCP, libc::IPPROTO_UDP] {
-            let [[family_byte, ..], [protocol, ..]] = [family, protocol].map(i32::to_le_bytes);
-            let head = [[family_byte, protocol, 0, 0], STATES.to_ne_bytes()].concat();
-            let request = |id: SocketId| [&head[..], &id].concat();
-            let mut stranded = Vec::new();
-            exchange(&netlink, LIST, NLM_F_DUMP, &request([0; _]), |socket| {
-                let id = socket.get(4..).and_then(<[u8]>::first_chunk).copied();
-                let is_gone = |address| gone.contains(&address);
-                stranded.extend(id.filter(|id| looped_address(family, id).is_some_and(is_gone)));
-                Continue(())
-            })?;
-            for id in stranded {
-                match exchange(&netlink, DESTROY, NLM_F_ACK, &request(id), |_| Continue(())) {
-                    Ok(()) => count += 1,
-                    // It has been closed since.
-                    Err(error)
-                        if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESTALE)) => {}
-                    Err(error) => return Err(error),
+    let (sockets, mut count) = (Sockets::open()?, 0);
+    for family in IpFamily::ALL {
+        for protocol in [Protocol::Tcp, Protocol::Udp] {
+            for socket in sockets.list(family, protocol, STATES)? {
+                let address = socket.own().ip();
+                if address == socket.peer().ip() && gone.contains(&address) {
+                    count += usize::from(sockets.abort(&socket)?);
                 }
             }
         }
     }
     Ok(count)
-}
-
-/// The socket's address, if it is connected to the same.
-fn looped_address(family: i32, id: &SocketId) -> Option<IpAddr> {
-    let (own, peer) = (&id[4..20], &id[20..36]);
-    let address = if family == libc::AF_INET {
-        IpAddr::from(*own.first_chunk::<4>()?)
-    } else {
-        IpAddr::from(*own.first_chunk::<16>()?).to_canonical()
-    };
-    (own == peer).then_some(address)
 }

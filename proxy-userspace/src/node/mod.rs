@@ -337,6 +337,7 @@ impl Node {
             }
             Ok(()) => self.lacks_programs = false,
         }
+        self.write_devices()?;
         shortfalls.extend(self.hooks.shortfall());
         shortfalls.extend(self.orphans.failure.clone());
         if self.attacher.shares_a_device() {
@@ -344,7 +345,6 @@ impl Node {
             shortfalls.extend(failure.map(|error| format!("{error:#}")));
         }
         self.shortfalls.set(shortfalls);
-        self.write_devices()?;
         self.write_routing().await;
         Ok(())
     }

@@ -5,20 +5,14 @@
 //! gets a routing rule to `shunt0`, for as long as it is open.
 
 use std::{
-    collections::BTreeSet, io, net::SocketAddr, ops::ControlFlow::Continue, os::fd::AsRawFd,
-    sync::Arc, time::Duration,
+    collections::{BTreeSet, HashMap},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Context;
-use nix::libc;
-use proxy_common::{
-    Address, EndpointKey, EndpointState, Ipv4, Ipv6,
-    socket::{PeerKind, Peers},
-};
-use rtnetlink::{
-    packet_core::NLM_F_DUMP,
-    sys::{Socket, protocols::NETLINK_SOCK_DIAG},
-};
+use proxy_common::{Address, EndpointKey, EndpointState, Ipv4, Ipv6, Protocol};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep_until},
@@ -26,11 +20,9 @@ use tokio::{
 use zerocopy::TryFromBytes;
 
 use crate::{
-    dataplane::{Pins, Table, family_map, socket_hooks},
-    migration::{
-        netlink::exchange,
-        nfnetlink::{Attributes, attribute, nest},
-    },
+    dataplane::{Pins, Table, family_map},
+    migration::sock_diag::{ESTABLISHED, Sockets},
+    plan::IpFamily,
 };
 
 /// A socket counts once two looks have found it, so that one which asks once and closes needs no rule.
@@ -111,71 +103,38 @@ impl Orphans {
 }
 
 fn find(pins: &Pins) -> anyhow::Result<BTreeSet<Orphan>> {
+    let mut backends = without_backend::<Ipv4>(pins)?;
+    backends.extend(without_backend::<Ipv6>(pins)?);
     let mut orphans = BTreeSet::new();
     // An IPv6 socket may have an IPv4 peer.
-    add::<Ipv4>(pins, libc::AF_INET, &mut orphans)?;
-    if std::path::Path::new("/proc/net/udp6").exists() {
-        add::<Ipv4>(pins, libc::AF_INET6, &mut orphans)?;
-        add::<Ipv6>(pins, libc::AF_INET6, &mut orphans)?;
+    for family in IpFamily::ALL.into_iter().filter(|_| !backends.is_empty()) {
+        let sockets = Sockets::open().and_then(|all| all.list(family, Protocol::Udp, ESTABLISHED));
+        let sockets =
+            sockets.context("listing the UDP sockets, which takes the kernel's udp_diag")?;
+        // It may have been connected to something else since.
+        let sockets = (sockets.iter()).filter(|it| backends.get(&it.cookie()) == Some(&it.peer()));
+        orphans.extend(sockets.map(|socket| (socket.own().port(), socket.peer())));
     }
     // No rule can name this port.
     orphans.retain(|&(port, peer)| port != u16::MAX && peer.port() != u16::MAX);
     Ok(orphans)
 }
 
-fn add<A: Address + TryFromBytes>(
+/// The backend that each such socket was given, by the socket's cookie.
+fn without_backend<A: Address + TryFromBytes>(
     pins: &Pins,
-    family: i32,
-    orphans: &mut BTreeSet<Orphan>,
-) -> anyhow::Result<()> {
-    let mut connected = Vec::new();
-    let storage = socket_hooks::open_storage::<A>(pins)?;
-    visit_connected(family, storage.as_raw_fd(), |port, bytes| {
-        if let Ok(Peers::<A> { count, all }) = Peers::try_read_from_bytes(bytes) {
-            let mut peers = all.into_iter().take(usize::try_from(count).unwrap_or(0));
-            let peer = peers.find(|peer| peer.is_connected && peer.kind == PeerKind::Backend);
-            connected.extend(peer.map(|peer| (port, peer.service, peer.actual)));
-        }
-    })
-    .context("listing the UDP sockets, which takes the kernel's udp_diag")?;
-    if connected.is_empty() {
-        return Ok(());
-    }
+) -> anyhow::Result<HashMap<u64, SocketAddr>> {
+    let connected = Table::<u64, EndpointKey<A>>::open(pins, &family_map::<A>("connected"))?;
     let endpoints =
         Table::<EndpointKey<A>, EndpointState>::open(pins, &family_map::<A>("endpoints"))?;
-    for (port, service, backend) in connected {
-        let state = endpoints.get(EndpointKey::new(service, backend))?;
-        if !state.is_some_and(|state| state.keeps_flows) {
-            orphans.insert((port, (backend.address.to_ip(), backend.port).into()));
+    let mut backends = HashMap::new();
+    for (cookie, backend) in connected.entries()? {
+        if !endpoints
+            .get(backend)?
+            .is_some_and(|state| state.keeps_flows)
+        {
+            backends.insert(cookie, (backend.address.to_ip(), backend.port).into());
         }
     }
-    Ok(())
-}
-
-/// With the port of each connected UDP socket that has a value in the map `storage`.
-fn visit_connected(family: i32, storage: i32, mut visit: impl FnMut(u16, &[u8])) -> io::Result<()> {
-    // From `linux/sock_diag.h` and `linux/inet_diag.h`.
-    const LIST: u16 = 20;
-    const ESTABLISHED: u32 = 1 << 1;
-    const ASK_STORAGES: u16 = 2;
-    const MAP: u16 = 1;
-    const VALUE: [u16; 3] = [20, 1, 3];
-    const SOCKET_ID: usize = 48;
-    const DESCRIPTION: usize = 72;
-    let [[family, ..], [protocol, ..]] = [family, libc::IPPROTO_UDP].map(i32::to_le_bytes);
-    let request = [
-        &[family, protocol, 0, 0][..],
-        &ESTABLISHED.to_ne_bytes(),
-        &[0; SOCKET_ID],
-        &nest(ASK_STORAGES, &[attribute(MAP, &storage.to_ne_bytes())]),
-    ];
-    let netlink = Socket::new(NETLINK_SOCK_DIAG)?;
-    exchange(&netlink, LIST, NLM_F_DUMP, &request.concat(), |message| {
-        if let Some((socket, attributes)) = message.split_first_chunk::<DESCRIPTION>()
-            && let Some(value) = Attributes::new(attributes).at(&VALUE)
-        {
-            visit(u16::from_be_bytes([socket[4], socket[5]]), value.bytes());
-        }
-        Continue(())
-    })
+    Ok(backends)
 }

@@ -71,7 +71,9 @@ fn count(switches: Switches) -> Result<BTreeMap<String, u32>> {
     for (name, program) in Object::parse(OBJECT)?.programs {
         let info = match program.section {
             ProgramSection::Xdp { .. } => programs.xdp()?.info()?,
-            ProgramSection::CgroupSockAddr { .. } => programs.socket_program(&name)?.info()?,
+            ProgramSection::CgroupSock { .. } | ProgramSection::CgroupSockAddr { .. } => {
+                programs.socket_program(&name)?.info()?
+            }
             _ => programs.classifier(&name)?.info()?,
         };
         let count = info.verified_instruction_count();

@@ -100,6 +100,22 @@ pub fn connect(client: &Host, destination: SocketAddr) -> Result<UdpSocket> {
     Ok(socket.into())
 }
 
+/// For the replies to datagrams that a raw socket sends to `destination` in its name. A node's own
+/// socket that had connected would hear only from the backend that it was given.
+pub fn await_from(client: &Host, destination: SocketAddr) -> Result<UdpSocket> {
+    if client.node_name.as_ref() != Some(&client.name) {
+        return connect(client, destination);
+    }
+    let family = if destination.is_ipv4() {
+        Family::V4
+    } else {
+        Family::V6
+    };
+    let socket = client.enter(|| open(destination))?;
+    socket.bind(&SocketAddr::new(client.address[family], 0).into())?;
+    Ok(socket.into())
+}
+
 /// Binds `address`, which another socket of this kind may hold too.
 pub fn bind_shared(host: &Host, address: SocketAddr) -> Result<UdpSocket> {
     let socket = host.enter(|| open(address))?;
