@@ -65,7 +65,7 @@ counters! {
         UnallocatedAddress: unallocated_address,
         /// Dropped: a fragment for a ClusterIP came before its first. A copy waits for that.
         EarlyFragment: early_fragment,
-        /// Dropped: IP fragmented an SCTP packet, so its checksum cannot follow a new port.
+        /// Dropped: IP fragmented an SCTP packet of several chunks, so its checksum cannot follow a new port.
         FragmentedSctp: fragmented_sctp,
         /// Reset: the packet continues a connection to a frontend, but its flow is gone.
         UnknownFlow: unknown_flow,
@@ -91,6 +91,8 @@ counters! {
         Firewall: firewall,
         /// Dropped: a firewall rule that cannot match under shunt would have blocked or rerouted it.
         EnforcedRule: enforced_rule,
+        /// Dropped: an IPv6 packet for a ClusterIP has headers that hide its ports.
+        Unreadable: unreadable,
     }
 }
 

@@ -26,3 +26,17 @@ pub struct Lease {
     /// Of the rules that steer routing, by which the next agent tells whether they have changed.
     pub steering_digest: u32,
 }
+
+/// When the programs last found netfilter's hooks changed. No event tells the agent of a new legacy
+/// table, so its lease counts again only once it must have looked.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct HookWatch {
+    pub digest: u32,
+    pub changed_at: u32,
+}
+
+impl HookWatch {
+    /// The agent looks once a second, and the clock may tick right after the change.
+    pub const DOUBT_SECONDS: u32 = 3;
+}

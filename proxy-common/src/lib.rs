@@ -41,7 +41,7 @@ pub use bystander::{Bystander, Role};
 pub use checksum::Sum;
 pub use counters::{Counters, FlowEvent, Path, Refusal};
 pub use flow::{Candidate, Delivery, Direction, Flow, Key, Origin, Translation};
-pub use lease::Lease;
+pub use lease::{HookWatch, Lease};
 pub use lifecycle::{Closing, Half, IdleLimits, Marking, Phase, Segment, Sighting};
 pub use node::{
     AgentRecord, Device, Facing, Hooks, KernelLayout, Mac, NodeAddress, PodTest, Settings,

@@ -118,8 +118,8 @@ pub struct Settings<A> {
     pub padding: u32,
 }
 
-/// Where the running kernel keeps what no helper tells. All zeros if that is not known.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// Where the running kernel keeps what no helper tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct KernelLayout {
     /// The offset of `dev` in `sk_buff`.
@@ -128,6 +128,19 @@ pub struct KernelLayout {
     pub device_net: u32,
     /// Of `xfrm.policy_count[XFRM_POLICY_OUT]` in `net`.
     pub net_ipsec_policies: u32,
+    /// Of `nf.hooks_ipv4` and `nf.hooks_ipv6` in `net`.
+    pub net_hooks_v4: u32,
+    pub net_hooks_v6: u32,
+}
+
+impl KernelLayout {
+    pub const UNKNOWN: Self = Self {
+        skb_device: 0,
+        device_net: 0,
+        net_ipsec_policies: 0,
+        net_hooks_v4: 0,
+        net_hooks_v6: 0,
+    };
 }
 
 /// What the last agent has left for `shunt status`. Times are Unix seconds, and zero for never.

@@ -47,6 +47,8 @@ pub struct Record {
     /// The packet's mark as it set out, and at the checkpoint.
     pub first_mark: u32,
     pub last_mark: u32,
+    /// The packet's flow hash as it set out.
+    pub hash: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use proxy_common::{Flow, FlowKey, Sighting, Trace, Tuple};
 use crate::{
     flows::{Claim, Crossing, Elsewhere, Opening, Origin, Passage, Seen, Selection},
     hooks::{hops::Hops, ipsec::Ipsec, shared::Chains},
-    kernel::{Clock, Route},
+    kernel::{Clock, Route, namespace::Namespace},
     packet::{Network, Packet, RateLimit},
 };
 
@@ -46,6 +46,7 @@ pub struct Scratch<A> {
     /// These outlast a packet too.
     pub icmp_rate: RateLimit,
     pub ipsec: Ipsec,
+    pub namespace: Namespace,
     pub chains: Chains,
     pub elsewhere: Elsewhere<A>,
     pub hops: Hops<A>,

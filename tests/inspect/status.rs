@@ -55,6 +55,10 @@ fn it_shows_the_agent_the_hooks_and_what_someone_has_detached() -> Result<()> {
             status["agent"]["running"] == true && status["agent"]["secondsSinceSync"].is_u64(),
             "{status}"
         );
+        ensure!(
+            status["sockets"] == "cgroup" && status["probes"] == "netfilter",
+            "{status}"
+        );
         let hooks =
             ["egress", "ingress"].map(|name| json!({"name": name, "by": "tcx", "attached": true}));
         let expected = json!({"name": UPLINK, "faces": "network", "hooks": hooks, "xdp": "driver"});

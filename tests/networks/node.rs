@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use shunt_lab::cases::{Client, Clients, Dial, check_all, expect_backend, pod_server};
-use shunt_lab::matrix::{Backend, Case, Matrix};
+use shunt_lab::matrix::{Backend, Case};
 use shunt_lab::{
     Agent, Dual, Exposure, Family, Flow, Host, Lab, Network, Protocol, Proxy, Server, eventually,
     link, maps,

@@ -83,12 +83,13 @@ pub fn arriving<A: Family>(
 #[inline(never)]
 fn admit<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Outcome {
     let now = scratch.sighting.now;
+    crate::hooks::ipsec::locate(frame, scratch);
     scratch.crossing = bridging::at_ingress(frame, &scratch.packet);
     if scratch.crossing == bridging::Crossing::Unseen
         || lease::yields_to_kube_proxy(frame.context(), now)
     {
         Outcome::Bystander
-    } else if !scratch.is_judged && lease::needs_probe::<A>(now) {
+    } else if !scratch.is_judged && lease::needs_probe(scratch) {
         Outcome::Unjudged
     } else {
         Outcome::Opened
@@ -99,7 +100,7 @@ fn admit<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Outcome {
 #[inline(never)]
 fn may_open_in_xdp<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bool {
     let device = frame.device();
-    let is_unfiltered = lease::may_open_past_stack(scratch.sighting.now)
+    let is_unfiltered = lease::may_open_past_stack(scratch)
         && (maps::devices.entry(&device)).is_some_and(|device| device.hooks == Hooks::Alone);
     if !is_unfiltered {
         return false;
@@ -115,7 +116,7 @@ fn may_open_in_xdp<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bo
 #[inline(never)]
 fn may_follow_a_probe<A: Family>(scratch: &mut Scratch<A>) -> bool {
     !scratch.is_judged
-        && lease::needs_probe::<A>(scratch.sighting.now)
+        && lease::needs_probe(scratch)
         && !table::find(scratch, Side::Wire)
         && service::find_frontend(scratch)
 }

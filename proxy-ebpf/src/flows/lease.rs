@@ -2,25 +2,46 @@
 
 use core::ffi::c_void;
 
-use proxy_common::{Flow, Probing};
+use proxy_common::{Flow, HookWatch, Probing};
 
 use crate::{
-    kernel::{maps, socket::has_listener},
+    kernel::{maps, namespace, socket::has_listener},
     packet::Family,
+    scratch::Scratch,
 };
 
 /// Whether a first packet must wait for a probe through prerouting.
 #[inline(always)]
-pub(super) fn needs_probe<A: Family>(now: u32) -> bool {
-    maps::current_lease().is_some_and(|lease| now >= lease.skip_probes_until)
+pub(super) fn needs_probe<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    !vouches_for_prerouting(scratch)
         && maps::settings::<A>().is_some_and(|settings| settings.probing != Probing::None)
 }
 
 /// Whether no rule has anything to say of a forwarded flow's first packet.
 #[inline(always)]
-pub(super) fn may_open_past_stack(now: u32) -> bool {
-    maps::current_lease()
-        .is_some_and(|lease| now < lease.skip_stack_until && now < lease.skip_probes_until)
+pub(super) fn may_open_past_stack<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    maps::current_lease().is_some_and(|lease| scratch.sighting.now < lease.skip_stack_until)
+        && vouches_for_prerouting(scratch)
+}
+
+#[inline(never)]
+fn vouches_for_prerouting<A: Family>(scratch: &mut Scratch<A>) -> bool {
+    let now = scratch.sighting.now;
+    let is_granted = maps::current_lease().is_some_and(|lease| now < lease.skip_probes_until);
+    if !is_granted || !namespace::can_see_hooks::<A>() {
+        return is_granted;
+    }
+    let (Some(watch), Some(digest)) = (
+        maps::hook_watch::<A>(),
+        scratch.namespace.digest_hooks::<A>(),
+    ) else {
+        return false;
+    };
+    if watch.digest != digest {
+        (watch.changed_at, watch.digest) = (now, digest);
+        return false;
+    }
+    now >= watch.changed_at + HookWatch::DOUBT_SECONDS
 }
 
 /// Whether the stack would still route the flow as it did when the flow began.

@@ -2,7 +2,8 @@
 //! addressed to a frontend, as the node's own are, are caught here.
 
 use proxy_common::{
-    Delivery, Direction, Facing, Path, Protocol, Refusal, ServiceId, Side, Translation,
+    ClusterIpOwner, Delivery, Direction, Facing, Path, Protocol, Refusal, ServiceId, Side,
+    Translation,
 };
 
 use super::{
@@ -19,7 +20,7 @@ use crate::{
         maps::{self, Table},
     },
     observe,
-    packet::{Family, Kind},
+    packet::{Family, Kind, Network},
     scratch::Scratch,
 };
 
@@ -72,6 +73,7 @@ fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> V
         {
             pass_by(skb, scratch)
         }
+        Outcome::Unreadable if A::IS_IPV6 => stop_if_for_a_cluster_ip(scratch),
         Outcome::Bystander | Outcome::Unreadable | Outcome::Unjudged => Verdict::CONTINUE,
         Outcome::Refused(reason) => refuse(skb, scratch, reason, Side::Stack),
         _ if scratch.packet.kind == Kind::IcmpRedirect => {
@@ -80,6 +82,33 @@ fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> V
         Outcome::Untranslated => make_up_for_ingress(skb, scratch),
         Outcome::Known | Outcome::Opened => passed_on(skb, pass_on(skb, scratch)),
     }
+}
+
+/// Conntrack reads past any number of extension headers, so under kube-proxy such a packet would
+/// take its backend's way, and not the default route.
+#[inline(never)]
+fn stop_if_for_a_cluster_ip<A: Family>(scratch: &mut Scratch<A>) -> Verdict {
+    let packet = &mut scratch.packet;
+    // Parsing has got as far as the fixed header.
+    let Network {
+        source,
+        destination,
+        ..
+    } = packet.network;
+    if !matches!(
+        A::cluster_ips().entry(&destination),
+        Some(ClusterIpOwner::Shunt)
+    ) || A::addresses().contains(&destination)
+    {
+        return Verdict::CONTINUE;
+    }
+    packet.kind = Kind::Other;
+    (
+        packet.tuple.source.address,
+        packet.tuple.destination.address,
+    ) = (source, destination);
+    scratch.flow.service = ServiceId::NONE;
+    deliver::dropped(scratch, Refusal::Unreadable)
 }
 
 #[inline(always)]

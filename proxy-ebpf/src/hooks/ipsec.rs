@@ -7,7 +7,7 @@ use crate::{
     kernel::{
         Frame, Skb,
         maps::{self, Table},
-        xfrm::{self, PolicyCount},
+        namespace,
     },
     packet::Family,
     scratch::Scratch,
@@ -17,7 +17,6 @@ use crate::{
 #[repr(C)]
 pub struct Ipsec {
     tick: u64,
-    count: PolicyCount,
     policies: Policies,
 }
 
@@ -39,21 +38,16 @@ pub(super) fn is_absent<A: Family>(scratch: &mut Scratch<A>) -> bool {
 
 /// Lets this CPU ask the kernel. XDP has no way to that but through a tc program's packet.
 #[inline(always)]
-pub(super) fn locate<A>(skb: Skb, scratch: &mut Scratch<A>) {
-    if xfrm::can_count_policies() && !scratch.ipsec.count.is_located() {
-        locate_count(skb, &mut scratch.ipsec);
+pub fn locate<A>(skb: impl Frame, scratch: &mut Scratch<A>) {
+    if scratch.namespace.needs_locating() {
+        scratch.namespace.locate(skb);
+        scratch.ipsec.tick = 0;
     }
-}
-
-#[inline(never)]
-fn locate_count(skb: Skb, ipsec: &mut Ipsec) {
-    ipsec.count.locate(skb);
-    ipsec.tick = 0;
 }
 
 #[inline(always)]
 fn policies<A: Family>(scratch: &mut Scratch<A>) -> Policies {
-    if xfrm::can_count_policies() {
+    if namespace::can_count_policies() {
         if scratch.ipsec.tick != scratch.clock.tick() {
             count_policies(scratch);
         }
@@ -74,7 +68,7 @@ fn count_policies<A: Family>(scratch: &mut Scratch<A>) {
     let is_followed =
         maps::current_lease().is_some_and(|lease| scratch.sighting.now < lease.alive_until);
     scratch.ipsec.tick = scratch.clock.tick();
-    scratch.ipsec.policies = match scratch.ipsec.count.read() {
+    scratch.ipsec.policies = match scratch.namespace.count_policies() {
         Some(0) => Policies::None,
         Some(count) if count == known && is_followed => Policies::Listed,
         _ => Policies::Unlisted,
@@ -101,7 +95,7 @@ fn is_changed_and_covered<A: Family>(skb: Skb, scratch: &Scratch<A>, is_leaving:
     if scratch.target == scratch.packet.tuple {
         return false;
     }
-    if xfrm::can_count_policies() && scratch.ipsec.policies == Policies::Unlisted {
+    if namespace::can_count_policies() && scratch.ipsec.policies == Policies::Unlisted {
         // Then it is any packet between nodes. A caught one has yet to find its device.
         return (is_leaving && scratch.flow.is_caught())
             || (maps::devices.entry(&skb.device())).is_some_and(|it| it.facing == Facing::Network);

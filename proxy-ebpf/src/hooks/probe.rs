@@ -27,6 +27,8 @@ pub(super) fn launch<A: Family>(
     let mark = skb.mark();
     (record.ticket, record.first_mark) = (ticket, mark);
     record.progress = Progress::UnderWay;
+    // Packet steering would part the two, and the copy might come by first.
+    record.hash = skb.pin_to_this_cpu();
     skb.set_mark(ticket);
     skb.clone_to(skb.device(), Note::WAITING);
     skb.set_priority(ticket);
@@ -82,20 +84,24 @@ pub(super) fn redeem<A: Family>(
         return Verdict::CONTINUE;
     }
     let ticket = skb.mark();
-    match record_of(ticket) {
-        Some(record) if record.progress == Progress::Arrived => {
-            skb.set_mark(true_mark::<A>(record, record.last_mark));
-            scratch.is_judged = ticket >> CHECKPOINT_SHIFT == Checkpoint::BeforeNat as u32;
-            Verdict::CONTINUE
-        }
-        Some(record) if record.progress == Progress::Superseded => Verdict::DROP,
-        _ => {
-            scratch.flow.service = ServiceId::NONE;
-            match parse(skb, scratch, ip_offset, Side::Wire) {
-                Some(()) => deliver::dropped(scratch, Refusal::Firewall),
-                None => Verdict::DROP,
+    if let Some(record) = record_of(ticket) {
+        // During a handover, the other state's tickets have the same numbers.
+        record.ticket = 0;
+        match record.progress {
+            Progress::Arrived => {
+                skb.set_mark(true_mark::<A>(record, record.last_mark));
+                skb.restore_hash(record.hash);
+                scratch.is_judged = ticket >> CHECKPOINT_SHIFT == Checkpoint::BeforeNat as u32;
+                return Verdict::CONTINUE;
             }
+            Progress::Superseded => return Verdict::DROP,
+            Progress::UnderWay | Progress::UnderWayAltered => {}
         }
+    }
+    scratch.flow.service = ServiceId::NONE;
+    match parse(skb, scratch, ip_offset, Side::Wire) {
+        Some(()) => deliver::dropped(scratch, Refusal::Firewall),
+        None => Verdict::DROP,
     }
 }
 
@@ -140,4 +146,5 @@ fn supersede<A: Family>(record: &mut Record, skb: Skb) {
     record.progress = Progress::Superseded;
     skb.set_mark(true_mark::<A>(record, skb.mark()));
     skb.set_priority(0);
+    skb.restore_hash(record.hash);
 }

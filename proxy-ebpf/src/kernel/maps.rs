@@ -13,8 +13,8 @@ use aya_ebpf::{
 use proxy_common::{
     Address, Affinity, AffinityKey, AgentRecord, Backend, BackendKey, Bystander, Candidate,
     ClusterIpOwner, Connections, Device, Endpoint, EndpointKey, EndpointState, Flow, FlowKey,
-    Frontend, FrontendKey, Ipv4, Ipv6, Lease, Mac, NodeAddress, RangeKey, RangeSet, ScheduleKey,
-    SchedulePage, Service, ServiceId, ServiceName, Settings, Tracer, Turns,
+    Frontend, FrontendKey, HookWatch, Ipv4, Ipv6, Lease, Mac, NodeAddress, RangeKey, RangeSet,
+    ScheduleKey, SchedulePage, Service, ServiceId, ServiceName, Settings, Tracer, Turns,
     blocks::{Decision, Facts},
     limits, probe,
 };
@@ -125,6 +125,7 @@ family_maps! {
     blocks, to_blocks_v4, to_blocks_v6: Slots<Sparse<u32, Decision, { limits::PLACEHOLDER }>>;
     shared_ports, shared_ports_v4, shared_ports_v6: LruHashMap<FlowKey<A>, Endpoint<A>, { limits::SHARED_PORTS }>;
     connected, connected_v4, connected_v6: Sparse<u64, EndpointKey<A>, { limits::CONNECTED_SOCKETS }>;
+    hook_watch, hook_watch_v4, hook_watch_v6: Array<HookWatch, 1>;
     tracer, tracer_v4, tracer_v6: Array<Tracer<A>, 1>;
     held, held_v4, held_v6: Array<Held<A>, { 2 * limits::HELD_FRAGMENTS }>;
     scratch, scratch_v4, scratch_v6: PerCpuArray<Scratch<A>, 1>;
@@ -169,6 +170,12 @@ pub fn settings<'a, A: FamilyMaps>() -> Option<&'a Settings<A>> {
 #[inline(always)]
 pub fn current_lease<'a>() -> Option<&'a Lease> {
     lease.get(0)
+}
+
+#[inline(always)]
+pub fn hook_watch<'a, A: FamilyMaps>() -> Option<&'a mut HookWatch> {
+    // SAFETY: an array's values are never freed. CPUs that race write the same.
+    Some(unsafe { &mut *A::hook_watch().get_ptr_mut(0)? })
 }
 
 /// The place of a ticket's record. Other CPUs use the same places; its `ticket` tells whether they did.

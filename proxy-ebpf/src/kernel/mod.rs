@@ -13,6 +13,7 @@ pub mod counters;
 mod frame;
 mod helpers;
 pub mod maps;
+pub mod namespace;
 mod once;
 mod route;
 mod skb;
@@ -20,7 +21,6 @@ pub mod socket;
 pub mod succession;
 mod table;
 pub mod traces;
-pub mod xfrm;
 
 pub use frame::{Frame, Window, XdpFrame};
 pub use helpers::{Clock, LOOPBACK, accelerated, metered_ports, now, random, repeat, tick};

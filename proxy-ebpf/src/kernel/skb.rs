@@ -9,9 +9,9 @@ use aya_ebpf::{
     },
     helpers::{
         bpf_clone_redirect, bpf_csum_update, bpf_get_socket_uid, bpf_l4_csum_replace, bpf_redirect,
-        bpf_redirect_neigh, bpf_redirect_peer, bpf_skb_adjust_room, bpf_skb_change_head,
-        bpf_skb_change_tail, bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_pull_data,
-        bpf_skb_store_bytes,
+        bpf_redirect_neigh, bpf_redirect_peer, bpf_set_hash, bpf_set_hash_invalid,
+        bpf_skb_adjust_room, bpf_skb_change_head, bpf_skb_change_tail, bpf_skb_change_type,
+        bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
@@ -217,6 +217,27 @@ impl Skb {
         // SAFETY: the helper takes only the context.
         unsafe { bpf_clone_redirect(self.0, device, BPF_F_INGRESS.into()) };
         self.leave_note(Note::NONE);
+    }
+
+    /// Gives the packet the hash zero, by which the kernel steers nothing. Returns the one that it had.
+    pub fn pin_to_this_cpu(self) -> u32 {
+        // SAFETY: the context is valid while the program runs, and the helper takes nothing else.
+        unsafe {
+            let hash = (*self.0).hash;
+            bpf_set_hash(self.0, 0);
+            hash
+        }
+    }
+
+    pub fn restore_hash(self, hash: u32) {
+        // SAFETY: the helpers take only the context.
+        unsafe {
+            if hash == 0 {
+                bpf_set_hash_invalid(self.0);
+            } else {
+                bpf_set_hash(self.0, hash);
+            }
+        }
     }
 
     pub fn resize(self, length: u32) -> bool {

@@ -100,11 +100,11 @@ impl Family for Ipv6 {
     #[inline(always)]
     fn read_header(frame: impl Frame, network: &mut Network<Self>) -> Option<()> {
         let header = frame.reach(network.offset, Self::HEADER)?;
+        network.source = address(header, SOURCE);
+        network.destination = address(header, DESTINATION);
         if header.u8(0) >> 4 != 6 {
             return None;
         }
-        network.source = address(header, SOURCE);
-        network.destination = address(header, DESTINATION);
         network.length = match header.u16(LENGTH) {
             0 => 0,
             payload => u32::from(payload) + u32::from(Self::HEADER),

@@ -1,4 +1,4 @@
-//! From a frame to a [`Packet`](super::Packet). What is malformed fails, and so passes unchanged.
+//! From a frame to a [`Packet`](super::Packet). What is malformed fails, and is not translated.
 
 use core::mem::offset_of;
 

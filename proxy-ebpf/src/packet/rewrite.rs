@@ -27,6 +27,7 @@ pub fn rewrite<A: Family>(
     if packet.protocol == Protocol::Sctp
         && packet.kind == Kind::FirstFragment
         && ports_change(scratch) != 0
+        && sctp_length(frame, &scratch.packet).is_none()
     {
         return Err(Refusal::FragmentedSctp);
     }
@@ -89,6 +90,20 @@ fn ports_change<A: Family>(scratch: &Scratch<A>) -> u32 {
     (ports(&scratch.packet.tuple) ^ ports(&scratch.target)).to_be()
 }
 
+/// Of the whole packet. One that IP has had to fragment holds a single chunk, which was cut for a
+/// larger MTU, and so its first fragment tells.
+#[inline(never)]
+fn sctp_length<A: Family>(frame: impl Frame, packet: &Packet<A>) -> Option<u16> {
+    const COMMON_HEADER: u16 = 12;
+    let here: u16 = packet.network.payload_length().try_into().ok()?;
+    if packet.kind != Kind::FirstFragment {
+        return Some(here);
+    }
+    let chunk = frame.window(packet.network.payload_offset + COMMON_HEADER, 4)?;
+    let whole = chunk.u16(2).checked_add(COMMON_HEADER + 3)? & !3;
+    (whole > here).then_some(whole)
+}
+
 /// SCTP's checksum covers its ports, but no address.
 #[inline(never)]
 fn update_sctp_checksum<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> Option<()> {
@@ -99,11 +114,11 @@ fn update_sctp_checksum<A: Family>(frame: impl Frame, scratch: &Scratch<A>) -> O
     if old == 0 {
         return Some(());
     }
-    let new = old
-        ^ sctp::checksum_change(
-            ports_change(scratch),
-            network.payload_length().try_into().ok()?,
-        );
+    let change = ports_change(scratch);
+    if change == 0 {
+        return Some(());
+    }
+    let new = old ^ sctp::checksum_change(change, sctp_length(frame, &scratch.packet)?);
     frame.window(at, 4)?.set_raw(0, new);
     let ports = port_sum(&scratch.target) - port_sum(&scratch.packet.tuple);
     frame.note_unbalanced(ports + Sum::of(u32::from_be(new)) - Sum::of(u32::from_be(old)));

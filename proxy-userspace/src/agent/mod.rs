@@ -253,7 +253,7 @@ fn load_programs(
     let switches = Switches {
         accelerate: options.accelerate,
         log_flows: options.logs_flows(),
-        count_ipsec_policies: true,
+        read_kernel: true,
         metered_ports: options.metered_ports,
     };
     let mut programs = Programs::load_with(loader, pins, switches)?;

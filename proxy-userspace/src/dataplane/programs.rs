@@ -11,6 +11,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use proxy_common::KernelLayout;
 
 use super::{
     MapFolder, Pins,
@@ -25,8 +26,8 @@ use super::{
 pub struct Switches {
     pub accelerate: bool,
     pub log_flows: bool,
-    /// Whether they read the kernel's own count of IPsec policies, where they can.
-    pub count_ipsec_policies: bool,
+    /// Whether they read IPsec policies and netfilter hooks from the kernel, where they can.
+    pub read_kernel: bool,
     /// How many Service ports may have a meter.
     pub metered_ports: u16,
 }
@@ -57,7 +58,7 @@ impl Programs {
         let accelerate = u8::from(switches.accelerate);
         let log_level = if switches.log_flows { u8::MAX } else { 0 };
         let namespace = syscall::namespace_cookie()?;
-        let layout = switches.count_ipsec_policies.then(kernel_layout);
+        let layout = switches.read_kernel.then(kernel_layout);
         let layout = layout.unwrap_or_default();
         let Loader(mut loader) = loader;
         loader
@@ -159,17 +160,19 @@ impl Programs {
 }
 
 /// All zeros unless the programs may read the kernel's memory, which a lockdown can forbid.
-fn kernel_layout() -> [u32; 3] {
+fn kernel_layout() -> [u32; 5] {
     let may_read = is_helper_supported(
         ProgramType::SchedClassifier,
         BpfHelper::BPF_FUNC_probe_read_kernel,
     );
     let types = KernelTypes::get().filter(|_| may_read.unwrap_or(false));
-    let layout = types.map(|types| types.layout).unwrap_or_default();
+    let layout = types.map_or(KernelLayout::UNKNOWN, |types| types.layout);
     [
         layout.skb_device,
         layout.device_net,
         layout.net_ipsec_policies,
+        layout.net_hooks_v4,
+        layout.net_hooks_v6,
     ]
 }
 

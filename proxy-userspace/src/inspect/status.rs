@@ -6,7 +6,7 @@ use std::{
     net::SocketAddr,
 };
 
-use proxy_common::{Device, Facing, FlowEvent, Path, Refusal};
+use proxy_common::{Device, Facing, FlowEvent, Ipv4, Path, Probing, Refusal, Settings};
 use serde::Serialize;
 
 use super::{
@@ -17,7 +17,9 @@ use super::{
     output::{Format, TextTable, write_json},
     words,
 };
-use crate::dataplane::{CounterMap, Hook, Link, MapUse, Means, Table, View, WhenFull};
+use crate::dataplane::{
+    CounterMap, Hook, Link, MapCell, MapUse, Means, Table, View, WhenFull, family_map, socket_hooks,
+};
 
 type Counts = BTreeMap<&'static str, u64>;
 
@@ -26,6 +28,10 @@ struct Status {
     /// Of this command.
     version: &'static str,
     agent: Agent,
+    /// Where the node's own flows are translated.
+    sockets: &'static str,
+    /// What records the probes that prerouting lets through.
+    probes: &'static str,
     devices: Vec<Attached>,
     maps: Vec<MapUse>,
     packets: Counts,
@@ -57,9 +63,20 @@ pub fn run(
     out: &mut dyn Write,
 ) -> anyhow::Result<()> {
     let totals = CounterMap::open(view)?.read()?;
+    let settings: Settings<Ipv4> = MapCell::open(view, &family_map::<Ipv4>("settings"))?.get()?;
     let status = Status {
         version: env!("CARGO_PKG_VERSION"),
         agent: Agent::read(view)?,
+        sockets: if socket_hooks::are_attached(&view.hooks_folder()) {
+            "cgroup"
+        } else {
+            "egress"
+        },
+        probes: match settings.probing {
+            Probing::Netfilter => "netfilter",
+            Probing::Route => "route",
+            Probing::None => "off",
+        },
         devices: devices(view, filter)?,
         maps: view.usage(|_| true)?,
         packets: (Path::ALL.iter().map(|&it| (it.name(), totals.packets(it)))).collect(),
@@ -233,6 +250,8 @@ impl Status {
         if let Some(seconds) = agent.seconds_since_api_server {
             writeln!(out, "API server:   heard {}", ago(seconds))?;
         }
+        writeln!(out, "Sockets:      translated at {}", self.sockets)?;
+        writeln!(out, "Probes:       {}", self.probes)?;
         writeln!(out, "Packets:      {}", list(&self.packets))?;
         writeln!(out, "Flows:        {}", list(&self.flows))?;
         (agent.doubt()).map_or(Ok(()), |doubt| writeln!(out, "\n{doubt}"))

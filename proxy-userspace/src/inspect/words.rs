@@ -20,7 +20,9 @@ pub fn meaning(reason: Refusal) -> &'static str {
         Refusal::UnknownPort => "the ClusterIP has no such port or protocol",
         Refusal::UnallocatedAddress => "the address is in a ServiceCIDR, but no Service has it",
         Refusal::EarlyFragment => "a fragment overtook its first; a copy follows that",
-        Refusal::FragmentedSctp => "IP fragmented an SCTP packet whose port must change",
+        Refusal::FragmentedSctp => {
+            "IP fragmented an SCTP packet of several chunks whose port must change"
+        }
         Refusal::UnknownFlow => "the connection's flow has expired or was deleted",
         Refusal::TooBig => "the packet does not fit the way to the backend",
         Refusal::NoRoute => "the node has no route to the backend, or does not forward",
@@ -33,6 +35,7 @@ pub fn meaning(reason: Refusal) -> &'static str {
             "the node's ICMP redirect would have named a backend; this is harmless"
         }
         Refusal::RewriteFailed => "the kernel had no memory to change the packet",
+        Refusal::Unreadable => "its IPv6 headers hide its ports",
         Refusal::Firewall => "the node's firewall or another tc program has stopped it",
         Refusal::EnforcedRule => {
             "under kube-proxy a firewall rule would block or reroute it; `shunt doctor` names the rule"

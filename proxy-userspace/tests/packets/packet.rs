@@ -229,36 +229,7 @@ impl Packet {
 
     /// The frames of this datagram, cut every `size` bytes.
     pub fn fragments(&self, id: u16, size: usize) -> Vec<Vec<u8>> {
-        let (frame, start) = (self.frame(), self.transport_offset());
-        let pieces = frame[start..].chunks(size).zip((0..).step_by(size));
-        let fragment = |(piece, offset): (&[u8], u16)| {
-            let more = start + usize::from(offset) + piece.len() < frame.len();
-            let length = u16::try_from(piece.len()).unwrap();
-            let headers = if self.source.is_ipv4() {
-                let (mut header, _) = Ipv4Header::from_slice(&frame[ETHERNET..]).unwrap();
-                (
-                    header.identification,
-                    header.dont_fragment,
-                    header.more_fragments,
-                ) = (id, false, more);
-                header.fragment_offset = (offset / 8).try_into().unwrap();
-                header.set_payload_len(length.into()).unwrap();
-                header.header_checksum = header.calc_header_checksum();
-                header.to_bytes().to_vec()
-            } else {
-                let (mut header, _) = Ipv6Header::from_slice(&frame[ETHERNET..]).unwrap();
-                let extension = etherparse::Ipv6FragmentHeader::new(
-                    header.next_header,
-                    (offset / 8).try_into().unwrap(),
-                    more,
-                    id.into(),
-                );
-                (header.next_header, header.payload_length) = (ip_number::IPV6_FRAG, length + 8);
-                [&header.to_bytes()[..], &extension.to_bytes()].concat()
-            };
-            [&frame[..ETHERNET], &headers, piece].concat()
-        };
-        pieces.map(fragment).collect()
+        cut(&self.frame(), self.transport_offset(), id, size)
     }
 
     /// The error that `sender` returns for this packet, quoting `extra` bytes past its ports' word pair.
@@ -349,4 +320,37 @@ pub fn ip_builder(
         _ => panic!("{source} and {destination} are of two families"),
     };
     PacketBuilder::ethernet2(NEIGHBOUR_MAC, NODE_MAC).ip(headers)
+}
+
+/// The fragments of `frame`, whose payload from `start` on is cut every `size` bytes.
+pub fn cut(frame: &[u8], start: usize, id: u16, size: usize) -> Vec<Vec<u8>> {
+    let pieces = frame[start..].chunks(size).zip((0..).step_by(size));
+    let fragment = |(piece, offset): (&[u8], u16)| {
+        let more = start + usize::from(offset) + piece.len() < frame.len();
+        let length = u16::try_from(piece.len()).unwrap();
+        let headers = if frame[ETHERNET] >> 4 == 4 {
+            let (mut header, _) = Ipv4Header::from_slice(&frame[ETHERNET..]).unwrap();
+            (
+                header.identification,
+                header.dont_fragment,
+                header.more_fragments,
+            ) = (id, false, more);
+            header.fragment_offset = (offset / 8).try_into().unwrap();
+            header.set_payload_len(length.into()).unwrap();
+            header.header_checksum = header.calc_header_checksum();
+            header.to_bytes().to_vec()
+        } else {
+            let (mut header, _) = Ipv6Header::from_slice(&frame[ETHERNET..]).unwrap();
+            let extension = etherparse::Ipv6FragmentHeader::new(
+                header.next_header,
+                (offset / 8).try_into().unwrap(),
+                more,
+                id.into(),
+            );
+            (header.next_header, header.payload_length) = (ip_number::IPV6_FRAG, length + 8);
+            [&header.to_bytes()[..], &extension.to_bytes()].concat()
+        };
+        [&frame[..ETHERNET], &headers, piece].concat()
+    };
+    pieces.map(fragment).collect()
 }

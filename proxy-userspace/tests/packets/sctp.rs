@@ -5,7 +5,10 @@ use std::net::SocketAddr;
 use etherparse::{SlicedPacket, ip_number};
 use proxy_common::Refusal;
 
-use crate::{packet::ip_builder, rig::*};
+use crate::{
+    packet::{cut, ip_builder},
+    rig::*,
+};
 
 const INIT: u8 = 1;
 const INIT_ACK: u8 = 2;
@@ -101,6 +104,29 @@ fn both_ports_are_translated_with_a_right_checksum() {
                 reply.frame(frontend, client)
             );
         }
+    });
+}
+
+#[test]
+fn a_chunk_that_ip_has_fragmented_gets_a_right_checksum_too() {
+    in_both_families(|rig| {
+        const WORDS: u16 = 500;
+        rig.serve(&[REMOTE_BACKEND]);
+        let (client, frontend) = (rig.at(POD, 40000), rig.at(CLUSTER_IP, 80));
+        let forward = |frame: &Vec<u8>| rig.forward_frame(Device::Pod, Device::Uplink, frame);
+        forward(&OPENING.frame(client, frontend));
+        let data = Sctp {
+            chunk: 0,
+            verification_tag: 22,
+            words: WORDS,
+            ..OPENING
+        };
+        let fragments = |destination| {
+            let frame = data.frame(client, destination);
+            cut(&frame, frame.len() - 12 - usize::from(WORDS) * 4, 1, 800)
+        };
+        let arrived: Vec<_> = fragments(frontend).iter().map(forward).collect();
+        assert_eq!(arrived, fragments(rig.at(REMOTE_BACKEND, 8080)));
     });
 }
 

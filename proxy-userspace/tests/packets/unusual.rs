@@ -141,6 +141,33 @@ fn a_truncated_packet_is_left_whole() {
     });
 }
 
+#[test]
+fn headers_that_hide_the_ports_take_no_packet_for_a_cluster_ip_off_the_node() {
+    const DESTINATION_OPTIONS: u8 = 60;
+    in_both_families(|rig| {
+        rig.serve(&[REMOTE_BACKEND]);
+        let is_v6 = rig.ip(NODE).is_ipv6();
+        for (destination, verdict) in [(CLUSTER_IP, Verdict::Drop), (ROUTER, Verdict::Continue)] {
+            let (source, destination) = (rig.at(POD, 40000), rig.at(destination, 80));
+            let mut frame = Packet::new(Transport::Udp, source, destination).frame();
+            if is_v6 {
+                for _ in 0..7 {
+                    let next = std::mem::replace(&mut frame[ETHERNET + 6], DESTINATION_OPTIONS);
+                    let end = ETHERNET + 40;
+                    frame.splice(end..end, [next, 0, 1, 4, 0, 0, 0, 0]);
+                    frame[ETHERNET + 5] += 8;
+                }
+                let egress = Hook::Egress(Device::Pod, UPLINK);
+                assert_eq!(rig.run(egress, &frame), (verdict, frame));
+            }
+        }
+        assert_eq!(
+            rig.counters().refused(Refusal::Unreadable),
+            u64::from(is_v6)
+        );
+    });
+}
+
 fn check<S: Strategy>(strategy: &S, test: impl Fn(S::Value)) {
     let config = Config {
         cases: 3000,

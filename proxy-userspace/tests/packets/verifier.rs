@@ -41,7 +41,7 @@ fn check(accelerate: bool, log_flows: bool) -> Result<()> {
     let switches = Switches {
         accelerate,
         log_flows,
-        count_ipsec_policies: true,
+        read_kernel: true,
         metered_ports: 1000,
     };
     // Namespaces belong to a thread, and go with it.

@@ -135,7 +135,12 @@ impl<'a> Anatomy<'a> {
             errors.push(match ip.protocol {
                 UDP | SCTP if field.iter().all(|&byte| byte == 0) => None,
                 SCTP => {
-                    let covered = [&payload[..8], &[0; 4], &payload[12..]].concat();
+                    let mut covered = [&payload[..8], &[0; 4], &payload[12..]].concat();
+                    // Zeros stand for the rest of a fragmented chunk, which no translation changes.
+                    if let (Part::First(_), Some(&[high, low])) = (ip.part, payload.get(14..16)) {
+                        let chunk = usize::from(u16::from_be_bytes([high, low]));
+                        covered.resize(covered.len().max(12 + chunk.next_multiple_of(4)), 0);
+                    }
                     Some(CRC32C.checksum(&covered) ^ u32::from_le_bytes(field.try_into().unwrap()))
                 }
                 protocol => Some(payload_sum(ip.source, ip.destination, protocol, payload)),

@@ -19,7 +19,7 @@ pub const SOURCE_PORTS: RangeInclusive<u16> = 10_000..=29_999;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fate {
-    /// It came out as it went in, as it had to.
+    /// It came out as it went in, or was dropped on its way to a ClusterIP.
     Malformed,
     /// The same, because it is no Service's.
     Foreign,
@@ -65,6 +65,13 @@ impl Judge {
     ) -> Result<Fate> {
         let is_untouched = outcome.verdict == Verdict::Continue && outcome.packet == bytes;
         let Some(sent) = sent else {
+            let destination = bytes.get(24..).and_then(|rest| rest.first_chunk::<16>());
+            if destination.is_some_and(|&it| self.cluster_ips.contains(&it.into()))
+                && outcome.verdict == Verdict::Drop
+                && outcome.is_counted_as_refused
+            {
+                return Ok(Fate::Malformed);
+            }
             ensure!(is_untouched, "a malformed packet was touched");
             return Ok(Fate::Malformed);
         };
