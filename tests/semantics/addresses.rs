@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use shunt_lab::cases::check_all;
-use shunt_lab::{Dual, Family, Host, Protocol, Proxy, Server, address, ask, is_refusal};
+use shunt_lab::{Dual, Family, Host, Protocol, Server, address, ask, is_refusal};
 
 use crate::harness::{Behaviour, Client, Dial, Fate, Fixture, Frontend, RawSocket, by_name};
 
