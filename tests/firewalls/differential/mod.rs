@@ -37,6 +37,8 @@ struct Configuration {
     has_cgroups: bool,
     /// Without it, probes cross all of prerouting.
     has_btf: bool,
+    /// Whether another tc program ends the chain for TCP wherever packets come in.
+    ends_tc_chains: bool,
 }
 
 const USUAL: Configuration = Configuration {
@@ -45,6 +47,7 @@ const USUAL: Configuration = Configuration {
     network: Network::Routed,
     has_cgroups: true,
     has_btf: true,
+    ends_tc_chains: false,
 };
 
 const CONFIGURATIONS: [Configuration; 6] = [
@@ -67,6 +70,7 @@ const CONFIGURATIONS: [Configuration; 6] = [
     },
     Configuration {
         tool: Tool::IptablesLegacy,
+        ends_tc_chains: true,
         ..USUAL
     },
     Configuration {

@@ -8,6 +8,7 @@ use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use shunt_lab::bpf::{Attachment, end_chain_for_tcp};
 use shunt_lab::{
     Agent, Family, Host, Lab, Outcome, Proxy, Source, commands, node_object, paths, slowdown,
 };
@@ -85,6 +86,13 @@ impl Twins<'_> {
             .zip([configuration.mode, SHUNTS[0], SHUNTS[1]])
         {
             SideLink::add(stage, &format!("{STEERING_MARK}/{STEERING_MARK}"))?;
+            for device in stage
+                .entrances()?
+                .iter()
+                .filter(|_| configuration.ends_tc_chains)
+            {
+                end_chain_for_tcp((&stage.node.host, device), Attachment::Classic)?;
+            }
             if !configuration.has_btf {
                 stage.hide_btf()?;
             }

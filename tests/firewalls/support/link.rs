@@ -34,7 +34,7 @@ pub fn add_link(lab: &Lab, number: u8) -> Result<[Dual<IpAddr>; 2]> {
 /// and its pods take it.
 ///
 /// The other node hands what comes by it to servers on [`SIDE_PORT`], and returns their replies by
-/// it. So an answer tells which way its request took.
+/// it. So an answer tells which way its request took, and a flow that changes its way gets none.
 pub struct SideLink<'a> {
     lab: &'a Lab,
     /// The first node's end.
@@ -81,6 +81,11 @@ impl<'a> SideLink<'a> {
                 chain divert {{
                     type nat hook prerouting priority dstnat
                     iifname {SIDE} {request} dnat to :{SIDE_PORT}
+                }}
+                chain keep_to_one_link {{
+                    type filter hook prerouting priority filter
+                    iifname {UPLINK} ct direction original th dport {SIDE_PORT} drop
+                    iifname {SIDE} ct direction original {request} drop
                 }}
                 chain from_pods {{ type filter hook prerouting priority mangle; {mark_replies}; }}
                 chain from_host {{ type route hook output priority mangle; {mark_replies}; }}
