@@ -16,6 +16,7 @@ const MANGLE: &str = "filter hook prerouting priority mangle";
 const EARLY_NAT: &str = "nat hook prerouting priority dstnat - 5";
 const LATE_NAT: &str = "nat hook prerouting priority dstnat + 5";
 const FORWARD: &str = "filter hook forward priority filter + 1";
+const OUTPUT: &str = "filter hook output priority filter + 1";
 const AFTER_MASQUERADE: &str = "filter hook postrouting priority srcnat + 10";
 /// Turns probes on.
 const CLOSED_BALANCER: (&str, &str) = (RAW, "ip daddr $balancer drop");
@@ -113,10 +114,22 @@ const CASES: &[(&str, &[(&str, &str)])] = &[
         )],
     ),
     (
-        "source NAT behind kube-proxy's",
+        "a mark that only kube-proxy's translation routes by",
+        &[(RAW_OUTPUT, "meta skuid 1234 meta mark set 0x100")],
+    ),
+    (
+        "a drop by the node's own source",
+        &[(OUTPUT, "ip saddr $node meta skuid 1234 drop")],
+    ),
+    (
+        "a drop of all but first requests",
+        &[(MANGLE, "ct status dnat ip daddr $web drop")],
+    ),
+    (
+        "a drop that would meet only the reply",
         &[(
-            "nat hook postrouting priority srcnat + 5",
-            "ip daddr $pod snat ip to 192.168.60.1",
+            "filter hook input priority filter",
+            "meta l4proto udp ct original proto-dst 30000-32767 drop",
         )],
     ),
 ];
