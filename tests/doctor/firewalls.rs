@@ -1,7 +1,7 @@
 //! Rules under which kube-proxy passes what shunt cannot, and rules that only look so.
 
 use anyhow::{Result, ensure};
-use shunt_lab::cases::check_each;
+use shunt_lab::cases::{check_each, pod_server};
 use shunt_lab::{Lab, Network, Source};
 
 use crate::rules::Rules::{self, Iptables, Nft};
@@ -394,5 +394,25 @@ fn node_ports_outside_the_usual_range_are_learnt_or_told() -> Result<()> {
         service.ports[0].node_port = 20443;
         lab.apply([&service])?;
         examine("")?.expect_only(unclear, &[":20443"]).map(drop)
+    })
+}
+
+#[test]
+fn a_mark_that_spoils_probes_is_named_where_routing_records_them() -> Result<()> {
+    Lab::run(Network::Routed, Source::Manifests, |lab| {
+        let (node, host) = (&lab.nodes[0], &lab.nodes[0].host);
+        lab.apply([&lab.service("web").backed_by(&[&pod_server(lab, 0, "web")?])])?;
+        // A kernel without BTF has no netfilter links.
+        succeed(host, "mount -t tmpfs none /sys/kernel/btf")?;
+        let examine = |rule| {
+            Iptables("iptables-nft", rule).during(host, || Findings::ahead_of_agent(lab, node, ""))
+        };
+        examine("-t mangle -A PREROUTING -j MARK --or-mark 0x10000")?.expect_none()?;
+        examine("-t mangle -A PREROUTING -p tcp --dport 30000 -j MARK --or-mark 0x200")?
+            .expect_only(
+                DROPS,
+                &[STOPS, "the mark by which this kernel knows the probe"],
+            )
+            .map(drop)
     })
 }

@@ -163,3 +163,20 @@ fn kube_proxy_and_docker_are_a_finding_only_once_kube_proxy_has_gone() -> Result
         })
     })
 }
+
+/// The AWS CNI marks what a pod sends out of the VPC, and under shunt that is some Services' traffic too.
+#[test]
+fn a_mark_that_leads_the_same_way_blocks_nothing() -> Result<()> {
+    Lab::run(Network::Vpc, Source::Manifests, |lab| {
+        let (node, server) = (&lab.nodes[0], Server::start(&lab.outside, 8080)?);
+        let pod = node.add_pod("client")?;
+        lab.apply([&lab.service("far").backed_by(&[&server])])?;
+        let flags = agents_flags(lab, node)?;
+        ensure!(!enforced(&node.host, &flags)?.is_empty());
+        // As for a pod of the first uplink.
+        node.host
+            .run(&format!("ip rule del from {}", pod.address.v4))?;
+        expect_none_enforced(lab, node)?;
+        Findings::ahead_of_agent(lab, node, "")?.expect_none()
+    })
+}

@@ -338,9 +338,9 @@ impl Network {
         entrances.into_iter().take(MOST_ENTRANCES)
     }
 
-    /// Addresses that pods on this node have, or could have on a bridge.
-    pub fn local_pods(&self) -> impl Iterator<Item = (IpAddr, &Device)> {
-        self.routes.iter().filter_map(|(range, route)| {
+    /// Where the pods on this node are, or could be on a bridge.
+    pub fn local_pods(&self) -> impl Iterator<Item = (IpNet, &Device)> {
+        self.routes.iter().filter_map(|(&range, route)| {
             let device = self.devices.get(&route.device)?;
             let is_single = range.prefix_len() == range.max_prefix_len();
             let is_pods = if self.pod_ranges.is_empty() {
@@ -349,9 +349,12 @@ impl Network {
                 self.is_of_pods(range.addr())
             };
             let is_direct = !route.has_gateway && !self.uplinks.contains(&route.device);
-            let pod = self.member_of(*range).filter(|&pod| is_global(pod))?;
-            (is_pods && is_direct).then_some((pod, device))
+            (is_pods && is_direct && is_global(self.member_of(range)?)).then_some((range, device))
         })
+    }
+
+    pub fn local_pod(&self) -> Option<IpAddr> {
+        self.member_of(self.local_pods().next()?.0)
     }
 
     /// An address that a pod on another node could have.

@@ -101,6 +101,8 @@ pub struct BaseChain {
     pub hook: Hook,
     pub priority: i32,
     pub is_nat: bool,
+    /// Whether a packet of the node's own is routed anew if this changes its mark.
+    pub reroutes: bool,
     /// Whether its policy is to drop.
     pub drops: bool,
     /// For [`Hook::Ingress`] and [`Hook::Egress`].

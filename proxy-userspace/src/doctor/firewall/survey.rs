@@ -130,8 +130,7 @@ impl<'a, 's> Survey<'a, 's> {
         question: Question,
     ) -> Self {
         let network = scene.network;
-        let local = network.local_pods().next().map(|(pod, _)| pod);
-        let pods = local.into_iter().chain(network.remote_pod());
+        let pods = network.local_pod().into_iter().chain(network.remote_pod());
         let mut stand_ins: Vec<_> = pods.map(|pod| (pod, Evidence::Likely)).collect();
         if stand_ins.is_empty() {
             stand_ins.push((network.stranger(), Evidence::Invented));
@@ -374,16 +373,23 @@ fn clients(scene: &Scene, space: &Space, traffic: Traffic) -> Vec<Clients> {
             .collect();
     }
     let by = |index: u32, clients| space.and(space.equals(Variable::IN_DEVICE, index), clients);
-    let pods = network.local_pods();
-    let pods =
-        space.any(pods.map(|(pod, device)| by(device.index, space.equals(client, number(pod)))));
+    let own = space.among(
+        client,
+        network.addresses().map(|(it, _)| (number(it), number(it))),
+    );
+    let pods = space.any(network.local_pods().map(|(range, device)| {
+        let (first, last) = span(range);
+        by(
+            device.index,
+            space.minus(space.among(client, [(last.min(first + 1), last)]), own),
+        )
+    }));
     let mut all = vec![inside(Origin::Pod, pods)];
     if traffic == Traffic::Service(Stage::ForwardedEgress) {
         return all;
     }
     let global = space.among(client, global_ranges(network.family).iter().copied());
-    let own = network.addresses().map(|(it, _)| (number(it), number(it)));
-    let others = space.minus(global, space.among(client, own));
+    let others = space.minus(global, own);
     all.extend(network.entrances().map(|(address, device)| Clients {
         origin: if network.is_uplink(device) {
             Origin::Outside

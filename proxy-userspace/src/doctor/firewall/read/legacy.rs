@@ -209,6 +209,7 @@ impl Block {
                     _ => 0,
                 },
                 is_nat: name == "nat",
+                reroutes: name == "mangle" && hook == 3,
                 drops: policy.verdict(starts) == Some(Verdict::Drop),
                 devices: Vec::new(),
             })

@@ -165,6 +165,7 @@ fn base_chain(family: Family, name: &str, chain: Attributes) -> Option<BaseChain
         },
         priority: hook.number(PRIORITY)?.cast_signed(),
         is_nat: chain.name(TYPE) == "nat",
+        reroutes: chain.name(TYPE) == "route",
         drops: chain.number(POLICY) == Some(0),
         devices: devices(DEVICE).map(Into::into).chain(prefixes).collect(),
     })

@@ -1,5 +1,7 @@
 //! The way of a set of flows through one hooked chain.
 
+use std::iter;
+
 use super::{Effect, Leg, MASQUERADE_BIT, Proxy, Site, Traffic, Walk};
 use crate::doctor::firewall::{
     bdd::Bdd,
@@ -41,12 +43,20 @@ impl<'a> Walk<'a, '_> {
             depth: 0,
             is_for_all: true,
         };
+        let mark = self.packet.mark;
         let mut exits = self.chain(policy, &base.name, space.and(self.flows, among), call);
         if base.drops {
             exits.returned = self.drop(policy, exits.returned, call);
         } else if self.guards_translation(table, base) && table.jumps(&base.name, "KUBE-SERVICES") {
             self.note(policy, Effect::Untracks, exits.returned);
             exits.returned = Bdd::NONE;
+        }
+        if base.reroutes {
+            let changed =
+                space.any(iter::zip(mark, self.packet.mark).map(|(old, new)| space.xor(old, new)));
+            for (routed, bit) in iter::zip(&mut self.packet.routed_mark, self.packet.mark) {
+                *routed = space.choose(changed, bit, *routed);
+            }
         }
         let passing = space.or(exits.accepted, exits.returned);
         self.flows = space.choose(among, passing, self.flows);

@@ -45,6 +45,7 @@ impl<'a> Walk<'a, '_> {
                 self.filter(table, base);
             }
         }
+        let server = self.packet.server;
         match (self.packet.leg, nat_turn) {
             (Leg::Reply, DNAT_PRIORITY) => self.packet.masqueraded = Bdd::NONE,
             (Leg::Reply, _) => self.packet.server = self.connection.dialled,
@@ -53,6 +54,10 @@ impl<'a> Walk<'a, '_> {
             (Leg::Sequel, _) => self.packet.masqueraded = self.connection.masqueraded,
             (_, DNAT_PRIORITY) => self.destination_nat(nat),
             _ => self.source_nat(nat),
+        }
+        // A new destination gets a new route.
+        if hook == Hook::Output && self.packet.server != server {
+            self.packet.routed_mark = self.packet.mark;
         }
         for &(table, base) in late {
             self.filter(table, base);

@@ -116,7 +116,16 @@ impl Walk<'_, '_> {
         if !self.is_server_local {
             exit = self.steered(Lookup::new(Party::Client, server, entrance), exit);
         }
-        self.exit = Some(exit);
+        // kube-proxy's masquerade ends a flow whose device changes.
+        if let Some(first) = self.exit.replace(exit).filter(|&first| first != exit) {
+            let space = self.space;
+            let moved = space.any(space.network.devices().map(|device| {
+                let [before, now] =
+                    [first, exit].map(|link| space.on(link, |it| it.index == device.index));
+                space.xor(before, now)
+            }));
+            self.flows = space.minus(self.flows, space.and(moved, self.masquerades()));
+        }
         self.go_on(
             entrance,
             exit,
@@ -149,7 +158,8 @@ impl Walk<'_, '_> {
     }
 
     fn steered(&self, lookup: Lookup, unmarked: Link) -> Link {
-        self.steering().exit(lookup, &self.packet.mark, unmarked)
+        self.steering()
+            .exit(lookup, &self.packet.routed_mark, unmarked)
     }
 
     /// A masqueraded packet comes in by `shunt0`, so that IPsec's policies meet it.
@@ -207,6 +217,7 @@ impl Walk<'_, '_> {
     fn arrive(&mut self, entrance: Link) {
         self.hook(Hook::Ingress, [entrance, Link::None]);
         self.hook(Hook::Prerouting, [entrance, Link::None]);
+        self.packet.routed_mark = self.packet.mark;
     }
 
     /// From routing on. A packet of the node's own has no entrance.
@@ -229,7 +240,7 @@ impl Walk<'_, '_> {
         let (space, packet) = (self.space, &self.packet);
         for (known, bit) in self.fates.marks[packet.leg.number()]
             .iter_mut()
-            .zip(packet.mark)
+            .zip(packet.routed_mark)
         {
             *known = space.choose(self.part, bit, *known);
         }

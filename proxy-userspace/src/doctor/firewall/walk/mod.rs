@@ -250,6 +250,8 @@ struct Packet {
     masqueraded: Bdd,
     devices: [Link; 2],
     mark: Mark,
+    /// The mark that it had when it was last routed.
+    routed_mark: Mark,
     untracked: Bdd,
     invalid: Bdd,
     /// The flows in which a rule has changed its header.
@@ -266,6 +268,7 @@ impl Packet {
             masqueraded: Bdd::NONE,
             devices: [Link::None; 2],
             mark: NO_MARK,
+            routed_mark: NO_MARK,
             untracked: Bdd::NONE,
             invalid: Bdd::NONE,
             rewritten: Bdd::NONE,
