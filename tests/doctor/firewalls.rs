@@ -51,10 +51,11 @@ const MENDED: [Case; 5] = [
     (
         Nft(
             "ip",
-            "chain early { type filter hook prerouting priority raw; iifname eth0 ip daddr 10.244.0.0/16 tcp dport 8080 drop; }",
+            "chain early { type filter hook prerouting priority raw; iifname eth0 ip daddr @pods tcp dport 8080 drop; }
+            set pods { type ipv4_addr; flags interval; elements = { 10.244.0.0/16 } }",
         ),
         DROPS,
-        &[STOPS, "nft insert rule ip guard early position 2"],
+        &[STOPS, "nft insert rule ip guard early position 3"],
     ),
     (
         Nft(

@@ -229,11 +229,12 @@ impl<'a> Space<'a> {
         })
     }
 
-    /// The same, if no doubtful rule matches.
+    /// The same if no doubtful rule matches, but still by the sets that have not been fetched.
     pub fn plainly(&self, set: Bdd) -> Bdd {
         self.project(set, |place| match self.unknown_at(place) {
             _ if place < Variable::KNOWN_BITS => Projection::Keep,
             Some(Unknown::Doubt) => Projection::Fix(false),
+            Some(Unknown::Set(_)) => Projection::Keep,
             _ => Projection::Any,
         })
     }
