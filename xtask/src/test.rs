@@ -20,7 +20,7 @@ fn short_set(series: &str) -> &'static [&'static str] {
             "counting_filters",
             "sctp::associations",
             "modules::",
-            "prerouting::iptables_rules::plain",
+            "prerouting::a_set_that_was_there_first::plain",
             "sockets::names::the_peer_is_the_frontend::plain",
         ],
         _ => &[VERIFIER, "ipsec::tunnels", "stacked::accelerated"],
@@ -163,6 +163,8 @@ fn is_for_vm(command: &[String], test: &str) -> bool {
         !test.ends_with("::kube_proxy")
             // These kernels lack CONFIG_NFT_REJECT_NETDEV.
             && !test.contains("::a_reject_at_a_device::")
+            // Linux 6.1 has no tcx.
+            && !test.contains("::by_tcx::")
             && (!test.starts_with("differential::") || command.iter().any(asks))
     } else if is_suite("reliability") {
         RESTARTS.iter().any(|name| test.contains(name))

@@ -117,7 +117,7 @@ impl Stage<'_> {
                 Ok(())
             })
         };
-        self.under_traffic(|| during(is_unchanged, work))?;
+        during(is_unchanged, || self.under_traffic(work))?;
         upgraded.context("no agent was started")
     }
 
@@ -125,6 +125,8 @@ impl Stage<'_> {
     fn unconnected_flows(&self) -> Result<Vec<(Dial, Flow, Answer)>> {
         let open = |dial| {
             let flow = self.clients.open(dial, &self.service)?;
+            // Until a second request, a flow lasts only 30 seconds.
+            flow.ask()?;
             flow.ask().map(|answer| (dial, flow, answer))
         };
         Dial::over(Protocol::Udp).into_iter().map(open).collect()
