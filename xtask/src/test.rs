@@ -20,6 +20,7 @@ fn short_set(series: &str) -> &'static [&'static str] {
             "counting_filters",
             "sctp::associations",
             "modules::",
+            "release::an_upgrade",
             "prerouting::a_set_that_was_there_first::plain",
             "sockets::names::the_peer_is_the_frontend::plain",
         ],
