@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::fs::symlink;
 use std::process::Command;
+use std::time::{Duration, Instant};
 use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result};
@@ -19,8 +20,9 @@ use super::script::Script;
 use crate::support::{Backend, Dial, ENFORCEMENT_DELAY, Fate, SideLink, Stage, Tool};
 
 const SHUNTS: [Proxy; 2] = [Proxy::Shunt, Proxy::Accelerated];
-/// A busy machine can make an answer too late, so a difference counts only if it lasts this long.
-const ROUNDS: usize = 3;
+/// On a busy machine an answer can be late, and an unoptimized agent is slow to read a large set. So a
+/// difference counts only if it lasts this long. Other tests hold agents to [`ENFORCEMENT_DELAY`].
+const SETTLING: Duration = Duration::from_secs(15);
 
 /// kube-proxy's lab comes first, then those of [`SHUNTS`].
 pub struct Twins<'a> {
@@ -50,6 +52,7 @@ pub struct Verdict {
     pub breaches: Vec<Breach>,
     /// Whether shunt cuts dials that a finding warns of.
     pub is_excused: bool,
+    findings: Vec<Value>,
 }
 
 fn compare(reference: &Fate, shunt: &Fate) -> Option<Kind> {
@@ -122,6 +125,7 @@ impl Twins<'_> {
             scripts: scripts.collect::<Result<_>>()?,
             dials,
         })
+        .inspect_err(|_| labs[1..].iter().for_each(Lab::print_proxy_logs))
     }
 
     pub fn judge(&self, rules: &[Rule]) -> Result<Verdict> {
@@ -138,14 +142,14 @@ impl Twins<'_> {
         // Agreement before this would prove nothing: having read the rules, an agent may still
         // block too much or stop probing.
         thread::sleep(ENFORCEMENT_DELAY * slowdown());
-        let mut verdict = self.dial()?;
-        for _ in 1..ROUNDS {
-            if verdict.breaches.is_empty() {
-                break;
+        let deadline = Instant::now() + SETTLING * slowdown();
+        loop {
+            let verdict = self.dial()?;
+            if verdict.breaches.is_empty() || Instant::now() > deadline {
+                return Ok(verdict);
             }
-            verdict = self.dial()?;
+            thread::sleep(ENFORCEMENT_DELAY / 2);
         }
-        Ok(verdict)
     }
 
     fn dial(&self) -> Result<Verdict> {
@@ -165,12 +169,17 @@ impl Twins<'_> {
             }
         }
         let is_cut = |breach: &Breach| breach.kind == Kind::Cut;
-        let is_excused = breaches.iter().any(is_cut) && self.doctor_stops()?;
+        let mut findings = Vec::new();
+        if breaches.iter().any(is_cut) {
+            findings = self.findings()?;
+        }
+        let is_excused = findings.iter().any(|it| it["stops"] == true);
         breaches.retain(|breach| !(is_excused && is_cut(breach)));
         Ok(Verdict {
             reference,
             breaches,
             is_excused,
+            findings,
         })
     }
 
@@ -185,7 +194,7 @@ impl Twins<'_> {
     }
 
     /// Asked where the gate would ask: on the node that kube-proxy still serves.
-    fn doctor_stops(&self) -> Result<bool> {
+    fn findings(&self) -> Result<Vec<Value>> {
         let node = self.stages[0].node;
         let mut doctor = commands::command("doctor -o json --")?;
         doctor.args(Proxy::Shunt.command(node)?.get_args());
@@ -195,9 +204,7 @@ impl Twins<'_> {
             Lab::MANIFESTS,
         ]);
         let output = node.host.output(&mut doctor, "")?;
-        let findings: Vec<Value> =
-            serde_json::from_slice(&output.stdout).with_context(|| format!("{output:?}"))?;
-        Ok(findings.iter().any(|it| it["stops"] == true))
+        serde_json::from_slice(&output.stdout).with_context(|| format!("{output:?}"))
     }
 
     pub fn describe(&self, rules: &[Rule], family: Family) -> String {
@@ -227,6 +234,9 @@ impl fmt::Display for Verdict {
                 } = breach;
                 writeln!(f, "    {dial}: {fate}, but under kube-proxy {reference}")?;
             }
+        }
+        for finding in self.findings.iter().take(3) {
+            writeln!(f, "  The doctor says {}", finding["problem"])?;
         }
         Ok(())
     }
