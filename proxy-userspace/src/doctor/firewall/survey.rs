@@ -19,6 +19,7 @@ use super::{
     bdd::Bdd,
     issues::{Issue, Problem},
     report::fingerprint,
+    rules::Hook,
     space::{CLIENT_PORT, Party, Space, Variable},
     walk::Traffic,
 };
@@ -240,7 +241,7 @@ impl<'a, 's> Survey<'a, 's> {
         let (network, space) = (self.scene.network, self.space);
         let (origin, purpose, mut dialled) = (clients.origin, frontend.purpose, frontend.address);
         let is_expected = match (origin, purpose) {
-            (Origin::Outside, Purpose::ClusterIp | Purpose::Direct) | (Origin::Aside, _) => false,
+            (Origin::Outside, Purpose::Direct) | (Origin::Aside, _) => false,
             (origin, Purpose::HealthCheck) => origin == Origin::Outside,
             _ => true,
         };
@@ -299,7 +300,16 @@ impl<'a, 's> Survey<'a, 's> {
         if completed(self.affected, example.values.clone()).is_none() {
             return;
         }
+        // Few clusters route ClusterIPs from outside, and any default policy of dropping would cut that.
+        let is_unusual = (self.question, example.origin, example.purpose)
+            == (Question::Findings, Origin::Outside, Purpose::ClusterIp);
         for &(issue, rule) in &self.issues {
+            if is_unusual
+                && issue.problem == Problem::Cut
+                && issue.event.site.base.hook > Hook::Prerouting
+            {
+                continue;
+            }
             let mut rank = Rank {
                 is_from_a_stranger: true,
                 evidence: example.evidence,
