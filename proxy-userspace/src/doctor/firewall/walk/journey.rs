@@ -116,15 +116,19 @@ impl Walk<'_, '_> {
         if !self.is_server_local {
             exit = self.steered(Lookup::new(Party::Client, server, entrance), exit);
         }
-        // kube-proxy's masquerade ends a flow whose device changes.
+        // kube-proxy's masquerade ends a connection whose device changes. UDP just begins anew.
         if let Some(first) = self.exit.replace(exit).filter(|&first| first != exit) {
             let space = self.space;
+            let is_udp = space.equals(Variable::PROTOCOL, Protocol::Udp as u8);
             let moved = space.any(space.network.devices().map(|device| {
                 let [before, now] =
                     [first, exit].map(|link| space.on(link, |it| it.index == device.index));
                 space.xor(before, now)
             }));
-            self.flows = space.minus(self.flows, space.and(moved, self.masquerades()));
+            self.flows = space.minus(
+                self.flows,
+                space.minus(space.and(moved, self.masquerades()), is_udp),
+            );
         }
         self.go_on(
             entrance,
