@@ -131,6 +131,8 @@ pub struct KernelLayout {
     /// Of `nf.hooks_ipv4` and `nf.hooks_ipv6` in `net`.
     pub net_hooks_v4: u32,
     pub net_hooks_v6: u32,
+    /// Not zero if these were sought, and the kernel lacks BTF or is locked down.
+    pub is_withheld: u32,
 }
 
 impl KernelLayout {
@@ -140,6 +142,7 @@ impl KernelLayout {
         net_ipsec_policies: 0,
         net_hooks_v4: 0,
         net_hooks_v6: 0,
+        is_withheld: 0,
     };
 }
 

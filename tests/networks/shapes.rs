@@ -1,9 +1,9 @@
 //! The client and backend matrix beside each CNI. The `e2e` tests have the two basic networks.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use shunt_lab::cases::{Client, Dial, check_all, expect_backend};
-use shunt_lab::matrix::Backend;
-use shunt_lab::{Exposure, Family, Flow, Network, Node, Proxy};
+use shunt_lab::matrix::{Backend, Case};
+use shunt_lab::{Exposure, Family, Flow, Network, Node, Protocol, Proxy};
 
 use crate::support::proxies::{in_lab, quick_matrix, served, with_matrix};
 
@@ -47,10 +47,18 @@ fn check_kind(proxy: Proxy) -> Result<()> {
 fn check_vpc(proxy: Proxy) -> Result<()> {
     with_matrix(Network::Vpc, proxy, |matrix| {
         // kube-proxy's DNAT ends the chain before the CNI has marked what leaves the VPC. Such
-        // packets then take the wrong uplink.
-        let misrouted = (Client::Pod, Backend::Outside, Family::V4);
-        matrix.check_where(|case| {
-            proxy.is_shunt() || (case.dial.client, case.backend, case.dial.family) != misrouted
+        // packets then take the wrong uplink, and shunt may give them no other way.
+        let is_misrouted = |case: &Case| {
+            (case.dial.client, case.backend, case.dial.family)
+                == (Client::Pod, Backend::Outside, Family::V4)
+        };
+        matrix.check_where(|case| !is_misrouted(case))?;
+        let over_udp = |case: &Case| is_misrouted(case) && case.dial.protocol == Protocol::Udp;
+        check_all(matrix.cases().filter(over_udp), |case| {
+            let service = &matrix.target(case.backend).service;
+            let answer = matrix.clients.open(case.dial, service)?.ask();
+            ensure!(answer.is_err(), "it was answered: {answer:?}");
+            Ok(())
         })
     })
 }

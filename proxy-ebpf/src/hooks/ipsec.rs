@@ -26,7 +26,7 @@ enum Policies {
     None,
     /// The agent has listed where they lead.
     Listed,
-    /// The kernel has some that the agent may not know of.
+    /// The kernel may have some that the agent does not know of.
     Unlisted,
 }
 
@@ -47,7 +47,7 @@ pub fn locate<A>(skb: impl Frame, scratch: &mut Scratch<A>) {
 
 #[inline(always)]
 fn policies<A: Family>(scratch: &mut Scratch<A>) -> Policies {
-    if namespace::can_count_policies() {
+    if may_be_unlisted() {
         if scratch.ipsec.tick != scratch.clock.tick() {
             count_policies(scratch);
         }
@@ -62,6 +62,11 @@ fn policies<A: Family>(scratch: &mut Scratch<A>) -> Policies {
     }
 }
 
+#[inline(always)]
+fn may_be_unlisted() -> bool {
+    namespace::can_count_policies() || namespace::is_withheld()
+}
+
 #[inline(never)]
 fn count_policies<A: Family>(scratch: &mut Scratch<A>) {
     let known = maps::settings::<A>().map_or(0, |settings| settings.ipsec_policies);
@@ -71,6 +76,7 @@ fn count_policies<A: Family>(scratch: &mut Scratch<A>) {
     scratch.ipsec.policies = match scratch.namespace.count_policies() {
         Some(0) => Policies::None,
         Some(count) if count == known && is_followed => Policies::Listed,
+        None if namespace::is_withheld() && is_followed => Policies::Listed,
         _ => Policies::Unlisted,
     };
 }
@@ -95,7 +101,7 @@ fn is_changed_and_covered<A: Family>(skb: Skb, scratch: &Scratch<A>, is_leaving:
     if scratch.target == scratch.packet.tuple {
         return false;
     }
-    if namespace::can_count_policies() && scratch.ipsec.policies == Policies::Unlisted {
+    if may_be_unlisted() && scratch.ipsec.policies == Policies::Unlisted {
         // Then it is any packet between nodes. A caught one has yet to find its device.
         return (is_leaving && scratch.flow.is_caught())
             || (maps::devices.entry(&skb.device())).is_some_and(|it| it.facing == Facing::Network);

@@ -130,6 +130,13 @@ pub(super) fn leave<A: Family>(skb: Skb) -> Verdict {
     {
         return arrive(record, skb);
     }
+    // A rule has changed the mark that should have led it to its checkpoint.
+    if is_recorded_by_route::<A>()
+        && skb.priority() >> CHECKPOINT_SHIFT == Checkpoint::BeforeNat as u32
+        && skb.mark() & MASK != MARK
+    {
+        return Verdict::DROP;
+    }
     // Another tc program has sent it here, as it would have under kube-proxy.
     supersede::<A>(record, skb);
     Verdict::CONTINUE

@@ -15,6 +15,11 @@ pub fn can_count_policies() -> bool {
 }
 
 #[inline(always)]
+pub fn is_withheld() -> bool {
+    KERNEL_LAYOUT.load().is_withheld != 0
+}
+
+#[inline(always)]
 pub fn can_see_hooks<A: Address>() -> bool {
     hooks_offset::<A>() != 0
 }

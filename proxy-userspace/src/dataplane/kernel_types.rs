@@ -55,6 +55,7 @@ impl KernelTypes {
                 net_ipsec_policies: counts.map_or(0, |counts| counts + 4 * POLICY_OUT),
                 net_hooks_v4: btf.offset("net", &["nf", "hooks_ipv4"]).unwrap_or(0),
                 net_hooks_v6: btf.offset("net", &["nf", "hooks_ipv6"]).unwrap_or(0),
+                is_withheld: 0,
             },
             skb: SkbFields {
                 priority: offset("sk_buff", &["priority"])?.try_into()?,

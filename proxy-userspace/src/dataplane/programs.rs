@@ -160,19 +160,24 @@ impl Programs {
 }
 
 /// All zeros unless the programs may read the kernel's memory, which a lockdown can forbid.
-fn kernel_layout() -> [u32; 5] {
+fn kernel_layout() -> [u32; 6] {
     let may_read = is_helper_supported(
         ProgramType::SchedClassifier,
         BpfHelper::BPF_FUNC_probe_read_kernel,
     );
     let types = KernelTypes::get().filter(|_| may_read.unwrap_or(false));
-    let layout = types.map_or(KernelLayout::UNKNOWN, |types| types.layout);
+    let withheld = KernelLayout {
+        is_withheld: 1,
+        ..KernelLayout::UNKNOWN
+    };
+    let layout = types.map_or(withheld, |types| types.layout);
     [
         layout.skb_device,
         layout.device_net,
         layout.net_ipsec_policies,
         layout.net_hooks_v4,
         layout.net_hooks_v6,
+        layout.is_withheld,
     ]
 }
 

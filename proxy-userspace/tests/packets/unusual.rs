@@ -4,7 +4,8 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed, TestRunner},
 };
-use proxy_common::Refusal;
+use proxy_common::{ClusterIpOwner, Refusal};
+use shunt::plan::ServicePlan;
 
 use crate::{packet::*, rig::*};
 
@@ -145,7 +146,11 @@ fn a_truncated_packet_is_left_whole() {
 fn headers_that_hide_the_ports_take_no_packet_for_a_cluster_ip_off_the_node() {
     const DESTINATION_OPTIONS: u8 = 60;
     in_both_families(|rig| {
-        rig.serve(&[REMOTE_BACKEND]);
+        let plan = ServicePlan {
+            cluster_ips: vec![(rig.ip(CLUSTER_IP), ClusterIpOwner::Shunt)],
+            ..ServicePlan::default()
+        };
+        rig.apply("web", plan);
         let is_v6 = rig.ip(NODE).is_ipv6();
         for (destination, verdict) in [(CLUSTER_IP, Verdict::Drop), (ROUTER, Verdict::Continue)] {
             let (source, destination) = (rig.at(POD, 40000), rig.at(destination, 80));
