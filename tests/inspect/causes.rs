@@ -166,7 +166,7 @@ fn faults(lab: &Lab, pod: &Host, services: &[Service]) -> Vec<Fault> {
         fault(
             &node.host,
             cluster_ip("unrouted"),
-            "no_route",
+            "",
             "dropped: the node has no route to the backend",
         ),
         fault(

@@ -123,7 +123,7 @@ fn a_filter_leaves_the_devices_that_lead_to_what_it_names() -> Result<()> {
             ("default/web".into(), &[UPLINK, &to_near]),
             ("default/db".into(), &[&to_near]),
             ("30000".into(), &[UPLINK, &to_near]),
-            (cluster_ip.to_string(), &[UPLINK, "shunt0", &to_near]),
+            (cluster_ip.to_string(), &[UPLINK, &to_near]),
             (client.address.v6.to_string(), &[&to_client]),
             (format!("default/web {}", far.host.address.v4), &[UPLINK]),
             ("default/web 81".into(), &[]),

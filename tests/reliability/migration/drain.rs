@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
-use shunt_lab::cases::{Dial, bulk_payload, check_all};
+use shunt_lab::cases::{Client, Dial, bulk_payload, check_all, expect_backend};
 use shunt_lab::{
     Exposure, Host, Network, Process, Protocol, Proxy, Server, Source, maps, paths, traces,
 };
@@ -137,6 +137,10 @@ fn at_the_deadline_connections_are_reset_and_do_not_hang() -> Result<()> {
         drain.wait_for_log("--drain-deadline has passed")?;
         drain.finish()?;
         check_all(&old, |open| {
+            // The node's own are addressed to their backend, and have kept their source.
+            if open.dial.client == Client::Node {
+                return expect_backend(&open.flow, &stage.far);
+            }
             let outcome = open.flow.ask();
             let cause = outcome
                 .as_ref()

@@ -31,7 +31,7 @@ fn repairs(agent: &Agent) -> Result<Vec<u64>> {
         .collect()
 }
 
-/// It has an entry in every map but that of the schedules, and a route in every table.
+/// It has an entry in every map but that of the schedules.
 fn balanced(lab: &Lab, server: &Server) -> Service {
     let mut web = lab.service("web").backed_by(&[server]);
     web.service_type = ServiceType::LoadBalancer;
@@ -217,29 +217,17 @@ fn a_map_that_is_taken_from_the_programs_or_unpinned_is_put_back() -> Result<()>
 fn a_route_or_rule_that_is_removed_changed_or_added_is_repaired_and_counted() -> Result<()> {
     Lab::run(Network::Routed, Source::Manifests, |lab| {
         let node = &lab.nodes[0].host;
-        let server = Server::start(&lab.nodes[0].add_pod("web")?, 8080)?;
-        let web = balanced(lab, &server);
-        lab.apply([&web])?;
+        // Then probes are recorded as before Linux 6.4, by a rule and a route for each family.
+        node.run("mount -t tmpfs none /sys/kernel/btf")?;
+        lab.apply([&lab.service("web")])?;
         let agent = start(lab, FLAGS)?;
         let original = routing(node)?;
-        let rules = original
-            .iter()
-            .filter(|line| line.contains("lookup"))
-            .count() as u64;
-        let routes = original.len() as u64 - rules;
+        ensure!(original.len() == 4, "{original:#?}");
 
         agent.process.while_stopped(|| {
             for family in Family::ALL.map(Family::flag) {
-                node.run(&format!("ip {family} route flush table local metric 21320"))?;
-            }
-            for table in [21321, 21322] {
-                for family in Family::ALL.map(Family::flag) {
-                    node.run(&format!("ip {family} route flush table {table}"))?;
-                    while node
-                        .run(&format!("ip {family} rule delete table {table}"))
-                        .is_ok()
-                    {}
-                }
+                node.run(&format!("ip {family} route flush table 21324"))?;
+                node.run(&format!("ip {family} rule delete table 21324"))?;
             }
             ensure!(routing(node)?.is_empty());
             Ok(())
@@ -248,14 +236,12 @@ fn a_route_or_rule_that_is_removed_changed_or_added_is_repaired_and_counted() ->
             ensure!(routing(node)? == original, "{:#?}", routing(node)?);
             Ok(())
         })?;
-        expect_repairs(&agent, &[0, 0, routes, rules])?;
+        expect_repairs(&agent, &[0, 0, 2, 2])?;
 
-        let (v4, v6) = (web.cluster_ip.v4, web.cluster_ip.v6);
         for change in [
-            format!("-4 route replace blackhole {v4} table local metric 21320"),
-            format!("-6 route replace {v6} dev eth0 table local metric 21320"),
-            "-4 route add 192.0.2.0/24 dev shunt0 table local metric 21320".into(),
-            "-4 route add 192.0.2.1 dev shunt0 table 21322".into(),
+            "-4 route replace blackhole default table 21324",
+            "-6 route replace default dev eth0 table 21324",
+            "-4 route add 192.0.2.1 dev shunt0 table 21321",
         ] {
             let before = agent.metrics()?.get(&series("route"))?;
             node.run(&format!("ip {change}"))?;
@@ -270,72 +256,28 @@ fn a_route_or_rule_that_is_removed_changed_or_added_is_repaired_and_counted() ->
 }
 
 #[test]
-fn a_node_that_loses_its_default_route_gets_the_rules_to_reach_an_external_ip() -> Result<()> {
+fn a_node_without_a_default_route_reaches_every_frontend_with_no_route_or_rule() -> Result<()> {
     Lab::run(Network::Routed, Source::Manifests, |lab| {
         let node = &lab.nodes[0].host;
         let server = Server::start(&lab.nodes[1].add_pod("web")?, 8080)?;
-        let mut web = lab.service("web").backed_by(&[&server]);
-        web.add_external_ip();
-        lab.apply([&web])?;
+        let [mut far, mut on_link] =
+            ["far", "on-link"].map(|name| lab.service(name).backed_by(&[&server]));
+        far.add_external_ip();
+        // Nobody answers for it.
+        on_link.external_ip = Some(address::lan().host(200));
+        lab.apply([&far, &on_link])?;
         let agent = start(lab, FLAGS)?;
         for family in Family::ALL {
             node.run(&format!("ip {} route delete default", family.flag()))?;
-            let address = web.external_ip.context("it was added")?[family];
-            eventually("the node reaches it", || {
-                answers(node, (address, 80).into(), &server)
-            })?;
+            for service in [&far, &on_link] {
+                let external = service.external_ip.context("it was added")?;
+                for address in [external, service.cluster_ip] {
+                    answers(node, (address[family], 80).into(), &server)?;
+                }
+            }
         }
         wait_for_a_check(&agent)?;
-        expect_no_repairs(&agent)
-    })
-}
-
-#[test]
-fn the_last_port_is_routed_like_any_other_though_no_rule_can_name_it() -> Result<()> {
-    Lab::run(Network::Routed, Source::Manifests, |lab| {
-        let node = &lab.nodes[0].host;
-        let server = Server::start(&lab.nodes[1].add_pod("web")?, 8080)?;
-        let (mut web, other) = (
-            lab.service("web").backed_by(&[&server]),
-            lab.service("other"),
-        );
-        // Nobody answers for it.
-        let on_link = address::lan().host(200);
-        web.external_ip = Some(on_link);
-        (web.ports[0].number, web.ports[0].node_port) = (u16::MAX, u16::MAX);
-        lab.apply([&other])?;
-        let agent = start(lab, FLAGS)?;
-        let before = routing(node)?;
-
-        lab.apply([&web])?;
-        for family in Family::ALL {
-            let route = |address, port| {
-                node.run(&format!("ip route get {address} ipproto udp dport {port}"))
-            };
-            eventually("the rules are there", || {
-                ensure!(route(on_link[family], u16::MAX)?.contains("dev shunt0"));
-                ensure!(route(node.address[family], u16::MAX)?.contains("table 21322"));
-                Ok(())
-            })?;
-            ensure!(route(on_link[family], u16::MAX - 1)?.contains("dev eth0"));
-            answers(node, (on_link[family], u16::MAX).into(), &server)?;
-            answers(
-                node,
-                web.frontend(Exposure::NodePort, family, &lab.nodes[0]),
-                &server,
-            )?;
-        }
-        let rules = routing(node)?;
-        let skips = rules
-            .iter()
-            .filter(|rule| rule.contains("not from all iif lo") && rule.contains("goto 36"));
-        ensure!(skips.count() == 2, "{rules:#?}");
-
-        lab.delete(&web)?;
-        eventually("its rules are gone, and no other", || {
-            ensure!(routing(node)? == before, "{:#?}", routing(node)?);
-            Ok(())
-        })?;
+        ensure!(routing(node)?.is_empty(), "{:#?}", routing(node)?);
         expect_no_repairs(&agent)
     })
 }
