@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
-use shunt_lab::cases::{Dial, check_all, expect_backend};
+use shunt_lab::cases::{Client, Dial, check_all, expect_backend};
 use shunt_lab::{Exposure, Family, Flow, Network, Protocol, eventually, maps};
 
 use super::stage::{Run, Stage};
@@ -152,6 +152,10 @@ fn old_flows_drain_while_new_ones_follow_the_new_state() -> Result<()> {
         let _run = stage.finish_handover(&[])?;
         check_all(&new, |open| expect_backend(&open.flow, near))?;
         check_all(&old, |open| {
+            // The node's own are addressed to their backend, and have kept their source.
+            if open.dial.client == Client::Node {
+                return expect_backend(&open.flow, far);
+            }
             let error = open.flow.ask().err().map(|error| format!("{error:#}"));
             let is_reset = error.as_ref().is_some_and(|error| error.contains("reset"));
             ensure!(is_reset, "an old connection ended with {error:?}");
