@@ -24,6 +24,7 @@ pub struct Lease {
     /// kube-proxy's health and metrics ports, as configured and by default. Zero for none.
     pub kube_proxy_ports: [u16; 4],
     /// Of the rules that steer routing, by which the next agent tells whether they have changed.
+    /// Zero if there are none.
     pub steering_digest: u32,
 }
 

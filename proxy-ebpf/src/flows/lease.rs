@@ -50,6 +50,11 @@ pub fn is_steered_as_before<A>(flow: &Flow<A>) -> bool {
     maps::current_lease().is_some_and(|lease| flow.first_seen >= lease.steering_changed_at)
 }
 
+#[inline(always)]
+pub(super) fn do_marks_steer() -> bool {
+    maps::current_lease().is_some_and(|lease| lease.steering_digest != 0)
+}
+
 /// Whether new flows are kube-proxy's, because it runs and shunt's agent does not.
 #[inline(always)]
 pub(super) fn yields_to_kube_proxy(context: *mut c_void, now: u32) -> bool {

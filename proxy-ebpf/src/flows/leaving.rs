@@ -26,6 +26,10 @@ use crate::{
 pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Outcome {
     match read_leaving(skb, scratch, ip_offset) {
         Outcome::Opened | Outcome::Refused(_) if is_left_alone(skb, scratch) => Outcome::Bystander,
+        // A probe whose ticket or mark a rule has overwritten is still known by its hash.
+        Outcome::Opened if scratch.origin == Origin::Forwarded && skb.is_pinned() => {
+            Outcome::Refused(Refusal::Firewall)
+        }
         Outcome::Opened => match open(skb, scratch) {
             Outcome::Refused(Refusal::NoEndpoints) if is_left_to_the_network(skb, scratch) => {
                 bystander::record(scratch, true);
@@ -194,8 +198,9 @@ fn qualify_for_short_cut<A: Family>(skb: Skb, scratch: &mut Scratch<A>) {
         return;
     }
     // A packet that skipped the stack would leave without its mark, which only a pod never sees.
+    // Where marks steer routing, a later packet may get one that this has not.
     let own_bits = maps::settings::<A>().map_or(0, |settings| settings.request_mark);
-    if skb.mark() & !own_bits != 0
+    if (skb.mark() & !own_bits != 0 || lease::do_marks_steer())
         && (maps::devices.entry(&skb.device())).is_none_or(|device| device.facing != Facing::Pod)
     {
         return;

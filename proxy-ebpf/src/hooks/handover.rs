@@ -6,7 +6,7 @@ use proxy_common::{
     limits::DRAIN_PATIENCE,
 };
 
-use super::{by_family, ingress};
+use super::{by_family, ingress, probe};
 use crate::{
     flows::table::{self, Displace},
     kernel::{
@@ -31,6 +31,7 @@ pub fn give_way(standing: Stance, skb: Skb, role: Role, ip_offset: u16) {
     let is_ours = !standing.has_reached(Standing::Retired)
         && by_family!(skb.ether_type(), is_of_our_flow(skb, ip_offset, side), else false);
     if !is_ours {
+        probe::recall(skb);
         call_successor(skb, slot(role, ip_offset == 0));
     }
 }
@@ -51,7 +52,7 @@ pub fn mark_as_ours(standing: Stance, skb: Skb, role: Role, verdict: Verdict) {
 #[inline(always)]
 pub fn pass_at_ingress(skb: Skb) -> Verdict {
     match skb.take_note() {
-        // It has a ticket for its mark. Its sender will try again.
+        // Its probe has gone on in its place.
         Note::WAITING => Verdict::DROP,
         note => ingress::obey(skb, note).unwrap_or(Verdict::CONTINUE),
     }

@@ -105,6 +105,22 @@ pub(super) fn redeem<A: Family>(
     }
 }
 
+/// Makes a waiting copy the packet that it was, for whoever serves new flows since it set out.
+#[inline(never)]
+pub(super) fn recall(skb: Skb) {
+    let note = skb.take_note();
+    if note == Note::WAITING
+        && let Some(record) = record_of(skb.mark())
+        && record.progress != Progress::Superseded
+    {
+        record.ticket = 0;
+        skb.set_mark(record.first_mark);
+        skb.restore_hash(record.hash);
+    } else if note != Note::NONE {
+        skb.leave_note(note);
+    }
+}
+
 /// For a probe that the late program meets. [`Verdict::CONTINUE`] says that it is the real packet again.
 #[inline(never)]
 pub(super) fn pass_tc<A: Family>(_: &mut Scratch<A>, skb: Skb) -> Verdict {

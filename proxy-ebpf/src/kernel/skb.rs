@@ -8,10 +8,10 @@ use aya_ebpf::{
         TC_ACT_UNSPEC, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
     },
     helpers::{
-        bpf_clone_redirect, bpf_csum_update, bpf_get_socket_uid, bpf_l4_csum_replace, bpf_redirect,
-        bpf_redirect_neigh, bpf_redirect_peer, bpf_set_hash, bpf_set_hash_invalid,
-        bpf_skb_adjust_room, bpf_skb_change_head, bpf_skb_change_tail, bpf_skb_change_type,
-        bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes,
+        bpf_clone_redirect, bpf_csum_update, bpf_get_hash_recalc, bpf_get_socket_uid,
+        bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh, bpf_redirect_peer, bpf_set_hash,
+        bpf_set_hash_invalid, bpf_skb_adjust_room, bpf_skb_change_head, bpf_skb_change_tail,
+        bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
@@ -227,6 +227,12 @@ impl Skb {
             bpf_set_hash(self.0, 0);
             hash
         }
+    }
+
+    /// No hash that the kernel computes is zero.
+    pub fn is_pinned(self) -> bool {
+        // SAFETY: the helper takes only the context.
+        unsafe { bpf_get_hash_recalc(self.0) == 0 }
     }
 
     pub fn restore_hash(self, hash: u32) {

@@ -133,15 +133,30 @@ const CASES: &[(&str, &[(&str, &str)])] = &[
         )],
     ),
     (
+        "a set that has a backend's address",
+        &[(
+            MANGLE,
+            "iifname eth0 meta l4proto { tcp, udp } ip daddr @own drop",
+        )],
+    ),
+    (
         "a set of clients that may dial only the node",
         &[(
             MANGLE,
             "meta l4proto { tcp, udp } ip daddr != $node ip saddr @clients reject",
         )],
     ),
+    (
+        "a mark for all but first packets",
+        &[(
+            "filter hook prerouting priority filter",
+            "ip daddr $pod ct state established meta mark set 0x100",
+        )],
+    ),
 ];
 
 const SETS: &str = "table inet chosen {
+    set own { type ipv4_addr; elements = { 198.18.16.4, $node }; }
     set clients { type ipv4_addr; elements = { 10.244.1.2, $node }; }
 }\n";
 

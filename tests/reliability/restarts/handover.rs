@@ -273,7 +273,8 @@ fn the_old_state_serves_for_as_long_as_the_new_one_is_incomplete() -> Result<()>
             let mut run = stage.spawn(&mut stage.command(&flags)?)?;
             run.wait_for_log("cannot adopt")?;
             run.wait_for_log("waiting before the first write")?;
-            ensure!(run.agent.health()? == 503 && stage.attached_programs()? == old);
+            // The new state has only its own links in prerouting, which no packet needs yet.
+            ensure!(run.agent.health()? == 503 && stage.attached_programs()?.is_superset(&old));
             drop(run);
             // The rollback is undone, and the build of the old format finds all as it was.
             stage.in_pins("mv state-1/format-* state-1/$(basename state-2/format-*)")?;

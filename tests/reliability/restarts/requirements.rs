@@ -116,7 +116,7 @@ fn three_capabilities_and_no_kernel_btf_are_enough() -> Result<()> {
             (&["--drain-period=1s"], "removed the old state"),
         ] {
             if last_step.contains("old state") {
-                host.run("rm /sys/fs/bpf/shunt/maps/devices")?;
+                host.run("rm /sys/fs/bpf/shunt/maps/flows_v4")?;
             }
             let mut run = stage.spawn(&mut confined(flags)?)?.serving()?;
             run.wait_for_log(last_step)?;

@@ -6,12 +6,12 @@
 use std::{cell::RefCell, collections::HashSet};
 
 use anyhow::ensure;
-use proxy_common::{Probing, Protocol, blocks::Stage, probe};
+use proxy_common::{Protocol, blocks::Stage};
 
 use super::{
     Scene,
     bdd::Bdd,
-    rules::{Action, Field, Rule, Verdict},
+    rules::Verdict,
     space::{Party, Space, Unknown, Variable},
     steering::Steering,
     walk::{Course, Effect, Fates, Proxy, Traffic},
@@ -113,7 +113,6 @@ impl<'a> Comparison<'a> {
         }
         let wrong = space.any([
             opened,
-            lost_probes(&course, flows),
             astray,
             space.minus(diverted, diverted_before),
             if is_socket { cut } else { Bdd::NONE },
@@ -156,30 +155,6 @@ impl<'a> Comparison<'a> {
             astray,
         }
     }
-}
-
-/// A probe that is not recognized goes on like any packet, and must not be served once egress catches it.
-fn lost_probes(course: &Course, flows: Bdd) -> Bdd {
-    let (scene, space) = (course.scene, course.space);
-    let can_spoil = |rule: &Rule| {
-        rule.actions
-            .iter()
-            .any(|it| matches!(it, Action::SetPriority))
-            || (scene.setup.probing == Probing::Route
-                && rule.written_bits(Field::Mark) & u128::from(probe::MASK) != 0)
-    };
-    if course.traffic != Traffic::Service(Stage::ForwardedEgress)
-        || !scene.firewall.rules().any(can_spoil)
-    {
-        return Bdd::NONE;
-    }
-    let at_ingress = Course {
-        traffic: Traffic::Service(Stage::Ingress),
-        summaries: RefCell::default(),
-        ..*course
-    };
-    let fates = at_ingress.walk(Proxy::Shunt, flows);
-    space.any([Effect::SpoilsProbe, Effect::LosesProbe].map(|it| fates.flows_of(space, it)))
 }
 
 fn domain(scene: &Scene, space: &Space, traffic: Traffic) -> Bdd {
