@@ -2,7 +2,9 @@
 
 use anyhow::{Result, ensure};
 use shunt_lab::cases::{Client, Clients, Dial, check_all, expect_backend, pod_server};
-use shunt_lab::{Agent, Exposure, Lab, Network, Protocol, Proxy, Server, Service, Source};
+use shunt_lab::{
+    Agent, Exposure, Lab, Network, Protocol, Proxy, Server, Service, Source, eventually,
+};
 
 const EXCHANGES: u64 = 50;
 /// One checksum in 65,536 looks unfinished, and XDP leaves that packet to tc.
@@ -69,7 +71,10 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
                     "stack"
                 };
                 if (dial.client, dial.exposure) == *way {
-                    let outcome = expect_path(&clients, &agents[0], dial, service, server, path);
+                    // XDP opens no flow in the first seconds after netfilter's hooks have changed.
+                    let outcome = eventually("a new flow takes its path", || {
+                        expect_path(&clients, &agents[0], dial, service, server, path)
+                    });
                     outcomes
                         .push(outcome.map_err(|e| format!("{dial:?} to {}: {e:#}", server.name)));
                 }
