@@ -7,8 +7,10 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use shunt_lab::cases::{Clients, Dial};
-use shunt_lab::{Family, Host, Lab, Network, PATIENCE, Protocol, Proxy, Server, Service, Source};
+use shunt_lab::cases::{Client, Clients, Dial};
+use shunt_lab::{
+    Exposure, Family, Host, Lab, Network, PATIENCE, Protocol, Proxy, Server, Service, Source,
+};
 use socket2::{Domain, Socket, Type};
 
 const PORT: u16 = 8080;
@@ -50,7 +52,10 @@ fn associate_all(clients: &Clients, targets: &[(Host, Service)]) -> Result<()> {
             let dials = Dial::over(Protocol::Tcp).into_iter();
             for dial in dials.filter(|dial| dial.family == family) {
                 let frontend = clients.frontend(dial, service);
-                echo(clients.host(dial.client), frontend, &listener)
+                // The node cuts these chunks to fit `lo`, and its socket keeps that MTU.
+                let is_looped = (dial.client, dial.exposure) == (Client::Node, Exposure::NodePort);
+                let length = if is_looped { 1200 } else { 6000 };
+                echo(clients.host(dial.client), frontend, &listener, length)
                     .with_context(|| format!("{dial:?} as SCTP, to {}", pod.name))?;
             }
         }
@@ -70,9 +75,9 @@ fn socket(host: &Host, address: SocketAddr) -> Result<Socket> {
     Ok(socket)
 }
 
-/// Sends several packets' worth to the listener's next association, and back.
-fn echo(client: &Host, frontend: SocketAddr, listener: &Socket) -> Result<()> {
-    let sent: Vec<u8> = (0..251).cycle().take(6000).collect();
+/// Sends `length` bytes to the listener's next association, and back.
+fn echo(client: &Host, frontend: SocketAddr, listener: &Socket, length: usize) -> Result<()> {
+    let sent: Vec<u8> = (0..251).cycle().take(length).collect();
     let mut stream = socket(client, frontend)?;
     // With one address, the client announces no others, which no Service proxy could translate.
     stream.bind(

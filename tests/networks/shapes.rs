@@ -53,7 +53,12 @@ fn check_vpc(proxy: Proxy) -> Result<()> {
                 == (Client::Pod, Backend::Outside, Family::V4)
         };
         matrix.check_where(|case| !is_misrouted(case))?;
-        let over_udp = |case: &Case| is_misrouted(case) && case.dial.protocol == Protocol::Udp;
+        // kube-proxy masquerades a NodePort's flow as that uplink, which the VPC then accepts.
+        let over_udp = |case: &Case| {
+            is_misrouted(case)
+                && case.dial.protocol == Protocol::Udp
+                && (proxy.is_shunt() || case.dial.exposure == Exposure::ClusterIp)
+        };
         check_all(matrix.cases().filter(over_udp), |case| {
             let service = &matrix.target(case.backend).service;
             let answer = matrix.clients.open(case.dial, service)?.ask();
