@@ -5,8 +5,8 @@ use aya_log_ebpf::{
     macro_support::{Level, level_enabled},
 };
 use proxy_common::{
-    Delivery, Direction, Flow, FlowEvent, Half, Happening, Mac, Marking, Refusal, ServiceId, Side,
-    Tally, blocks::Stage, traffic::NO_METER,
+    Delivery, Direction, Flow, FlowEvent, Half, Happening, Mac, Marking, Protocol, Refusal,
+    ServiceId, Side, Tally, blocks::Stage, traffic::NO_METER,
 };
 
 use super::{
@@ -159,6 +159,8 @@ fn adopt_sockets_choice<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refus
     if selection.treatment.masquerade && flow.first_device != LOOPBACK {
         let device = (maps::devices.entry(&flow.first_device)).ok_or(Refusal::NoRoute)?;
         way::masquerade(scratch, device)?;
+        // Such a flow outlasts its socket unseen, on a port that the next state may give out.
+        scratch.claim.wants_random_port |= scratch.flow.protocol == Protocol::Udp;
     }
     Ok(())
 }
