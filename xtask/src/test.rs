@@ -20,7 +20,6 @@ fn short_set(series: &str) -> &'static [&'static str] {
             "counting_filters",
             "sctp::associations",
             "modules::",
-            "release::an_upgrade",
             "prerouting::a_set_that_was_there_first::plain",
             "sockets::names::the_peer_is_the_frontend::plain",
         ],
@@ -152,7 +151,6 @@ fn is_for_vm(command: &[String], test: &str) -> bool {
         "::a_hundred_kills",
         "::a_new_build_replaces_every_program",
         "::state_of_a_newer_format",
-        "release::an_upgrade",
         "release::so_it_is_with_acceleration",
     ];
     let is_suite = |name| (command.iter()).any(|word| word.contains(&format!("/deps/{name}-")));

@@ -5,7 +5,7 @@ use aya_log_ebpf::{
     macro_support::{Level, level_enabled},
 };
 use proxy_common::{
-    Delivery, Direction, Flow, FlowEvent, Half, Happening, Mac, Marking, Protocol, Refusal,
+    Delivery, Direction, Facing, Flow, FlowEvent, Half, Happening, Mac, Marking, Protocol, Refusal,
     ServiceId, Side, Tally, blocks::Stage, traffic::NO_METER,
 };
 
@@ -161,8 +161,24 @@ fn adopt_sockets_choice<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refus
         way::masquerade(scratch, device)?;
         // Such a flow outlasts its socket unseen, on a port that the next state may give out.
         scratch.claim.wants_random_port |= scratch.flow.protocol == Protocol::Udp;
+    } else {
+        take_default_source(flow);
     }
     Ok(())
+}
+
+/// The kernel has chosen the source toward a local pod, where under kube-proxy it chooses it toward
+/// the frontend.
+#[inline(never)]
+fn take_default_source<A: Family>(flow: &mut Flow<A>) {
+    if let Some(device) = maps::devices.entry(&flow.first_device)
+        && let Some(settings) = maps::settings::<A>()
+        && device.facing == Facing::Pod
+        && flow.client.address == A::masquerade_source(device)
+        && settings.default_source != A::UNSPECIFIED
+    {
+        flow.source.address = settings.default_source;
+    }
 }
 
 /// For a masqueraded request at egress. Ingress could only guess the device, since marks and

@@ -9,7 +9,7 @@ use proxy_common::{
 
 use super::{Opening, Outcome, bystander, service};
 use crate::{
-    kernel::{Frame, repeat, socket::peer_at},
+    kernel::{Frame, maps, repeat, socket::peer_at},
     packet::Family,
     scratch::Scratch,
 };
@@ -97,7 +97,9 @@ pub(super) fn recognize<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) 
         if !service::find_dialled(scratch) {
             return Outcome::Refused(Refusal::NoEndpoints);
         }
-        if scratch.selection.frontend.service != peer.service
+        // The rule that leads an orphan to `shunt0` outlasts its backend's return by a moment.
+        if maps::is_own_device::<A>(frame.device())
+            || scratch.selection.frontend.service != peer.service
             || !service::still_serves(peer.service, &peer.actual)
         {
             scratch.opening = Opening::Steered;
