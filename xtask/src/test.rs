@@ -151,6 +151,7 @@ fn is_for_vm(command: &[String], test: &str) -> bool {
         "::a_hundred_kills",
         "::a_new_build_replaces_every_program",
         "::state_of_a_newer_format",
+        "release::an_upgrade",
         "release::so_it_is_with_acceleration",
     ];
     let is_suite = |name| (command.iter()).any(|word| word.contains(&format!("/deps/{name}-")));
