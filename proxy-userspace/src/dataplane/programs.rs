@@ -159,7 +159,7 @@ impl Programs {
     }
 }
 
-/// All zeros unless the programs may read the kernel's memory, which a lockdown can forbid.
+/// It is withheld unless the kernel has BTF and lets the programs read its memory, which a lockdown forbids.
 fn kernel_layout() -> [u32; 6] {
     let may_read = is_helper_supported(
         ProgramType::SchedClassifier,
