@@ -200,6 +200,9 @@ pub enum ClusterIpOwner {
     Shunt,
     /// They pass, even in a ServiceCIDR.
     OtherProxy,
+    /// It is no ClusterIP, but an externalIP or a load balancer's address. They pass, but a fragment waits
+    /// for its first. The programs of 0.1.0 serve on during an upgrade, and take any odd value for the last.
+    Nobody = 3,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

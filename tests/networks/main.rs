@@ -18,6 +18,7 @@ mod masquerade;
 mod netfilter_policy;
 mod node;
 mod offloads;
+mod overtaking;
 mod shapes;
 mod sidecar;
 mod tc_programs;

@@ -17,7 +17,7 @@ use crate::{
         maps::{self, Table, forget},
         verified_once,
     },
-    packet::{Family, Kind, parse, track_fragment},
+    packet::{Family, Kind, parse},
     scratch::Scratch,
 };
 
@@ -38,10 +38,13 @@ pub fn arriving<A: Family>(
     if origin == Origin::Xdp && !scratch.packet.is_plain() {
         return Outcome::Bystander;
     }
-    if scratch.packet.kind == Kind::LaterFragment && may_follow_a_probe(scratch) {
-        return Outcome::Unjudged;
+    if scratch.packet.kind == Kind::LaterFragment && scratch.packet.follows_probe {
+        if !scratch.is_judged {
+            return Outcome::Unjudged;
+        }
+        // It has let this CPU's backlog go ahead, so its first is on another CPU, or was refused.
+        scratch.packet.kind = Kind::EarlyFragment;
     }
-    track_fragment(scratch, Side::Wire);
     forget(scratch);
     if is_known_on_wire(frame, scratch) {
         return Outcome::Known;
@@ -110,15 +113,6 @@ fn may_open_in_xdp<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> bo
     let (protocol, back) = (scratch.packet.protocol, &scratch.target);
     let reach = (scratch.route).look_up(frame, device, protocol, back, Route::ANY_LENGTH);
     reach.has_device() && scratch.route.device() == device
-}
-
-/// Whether a later fragment's flow may be about to open, once its first's probe has been judged.
-#[inline(never)]
-fn may_follow_a_probe<A: Family>(scratch: &mut Scratch<A>) -> bool {
-    !scratch.is_judged
-        && lease::needs_probe(scratch)
-        && !table::find(scratch, Side::Wire)
-        && service::find_frontend(scratch)
 }
 
 /// Why ingress would change a packet.

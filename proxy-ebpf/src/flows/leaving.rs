@@ -17,13 +17,33 @@ use crate::{
         maps::{self, Table},
         socket::Sock,
     },
-    packet::{Family, Kind, hold, parse, track_fragment},
+    packet::{Family, Kind, hold, parse, release_held, track_fragment},
     scratch::Scratch,
 };
 
 /// For a packet as the stack hands it to a device.
 #[inline(always)]
 pub fn leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Outcome {
+    let outcome = decide(skb, scratch, ip_offset);
+    if outcome != Outcome::Unreadable {
+        track_fragment(scratch, Side::Stack);
+    }
+    if outcome == Outcome::Bystander && scratch.packet.kind == Kind::FirstFragment {
+        release_held_back(skb, scratch);
+    }
+    outcome
+}
+
+/// A datagram to an external address has turned out to be for a port that no Service has.
+#[inline(never)]
+fn release_held_back<A: Family>(skb: Skb, scratch: &Scratch<A>) {
+    if service::is_for_external_address(scratch) && !is_not_through_the_stack(skb, scratch) {
+        release_held(skb, scratch, Side::Stack);
+    }
+}
+
+#[inline(always)]
+fn decide<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -> Outcome {
     match read_leaving(skb, scratch, ip_offset) {
         Outcome::Opened | Outcome::Refused(_) if is_left_alone(skb, scratch) => Outcome::Bystander,
         // A probe whose ticket or mark a rule has overwritten is still known by its hash.
@@ -57,10 +77,13 @@ fn read_leaving<A: Family>(skb: Skb, scratch: &mut Scratch<A>, ip_offset: u16) -
     if parse(skb, scratch, ip_offset, Side::Stack).is_none() {
         return Outcome::Unreadable;
     }
-    if scratch.packet.kind == Kind::EarlyFragment {
-        hold(skb, scratch, Side::Stack);
+    // It may be a Service's, and must then not take the way to the frontend.
+    if scratch.packet.kind == Kind::EarlyFragment
+        && hold(skb, scratch, Side::Stack).is_some()
+        && service::is_for_external_address(scratch)
+    {
+        return Outcome::Refused(Refusal::EarlyFragment);
     }
-    track_fragment(scratch, Side::Stack);
     maps::forget(scratch);
     if scratch.packet.has_tuple() && table::find(scratch, Side::Stack) {
         if accelerated() && scratch.flow.exit_device(scratch.sighting.direction) == 0 {
@@ -103,9 +126,13 @@ fn is_left_alone<A: Family>(skb: Skb, scratch: &Scratch<A>) -> bool {
     let is_new_to_a_service = scratch.opening == Opening::Plain
         && scratch.selection.frontend.service != ServiceId::NONE
         && may_open(scratch);
-    is_from_subinterface(skb, scratch)
-        || bridging::has_passed_unseen::<A>(skb)
+    is_not_through_the_stack(skb, scratch)
         || (is_new_to_a_service && lease::yields_to_kube_proxy(skb.context(), scratch.sighting.now))
+}
+
+#[inline(always)]
+fn is_not_through_the_stack<A: Family>(skb: Skb, scratch: &Scratch<A>) -> bool {
+    is_from_subinterface(skb, scratch) || bridging::has_passed_unseen::<A>(skb)
 }
 
 /// For a frontend without endpoints.

@@ -110,16 +110,28 @@ pub fn check_unclaimed<A: Family>(scratch: &Scratch<A>) -> Result<(), Refusal> {
             Refusal::EarlyFragment
         }
         Some(ClusterIpOwner::Shunt) => Refusal::UnknownPort,
-        None if maps::is_in_ranges(RangeSet::ServiceCidrs, ServiceId::NONE, destination) => {
+        Some(ClusterIpOwner::Nobody) | None
+            if maps::is_in_ranges(RangeSet::ServiceCidrs, ServiceId::NONE, destination) =>
+        {
             Refusal::UnallocatedAddress
         }
-        Some(ClusterIpOwner::OtherProxy) | None => return Ok(()),
+        Some(ClusterIpOwner::OtherProxy | ClusterIpOwner::Nobody) | None => return Ok(()),
     };
     if A::addresses().contains(destination) {
         Ok(())
     } else {
         Err(refusal)
     }
+}
+
+/// Whether the destination is an externalIP or a load balancer's address that the node does not hold.
+#[inline(never)]
+pub(super) fn is_for_external_address<A: Family>(scratch: &Scratch<A>) -> bool {
+    let destination = &scratch.packet.network.destination;
+    matches!(
+        A::cluster_ips().entry(destination),
+        Some(ClusterIpOwner::Nobody)
+    ) && !A::addresses().contains(destination)
 }
 
 /// Whether a backend may keep the UDP flows that it has.

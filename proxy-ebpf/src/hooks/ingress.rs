@@ -19,7 +19,7 @@ use crate::{
         maps::{self, Table},
     },
     observe,
-    packet::{Family, Kind, hold, replay},
+    packet::{Family, Kind, hold, postpone_fragments, replay, track_fragment},
     scratch::Scratch,
 };
 
@@ -29,11 +29,21 @@ pub fn run(skb: Skb, ip_offset: u16) -> Verdict {
     if let Some(verdict) = obey(skb, note) {
         return verdict;
     }
-    // While a device is becoming shared, this program stands between the early and the late one.
-    if note.is_deferral()
-        && let Some(verdict) = shared::take_over(skb, note)
-    {
+    if let Some(verdict) = ipsec::strip_outer_ethernet(skb, note, ip_offset) {
         return verdict;
+    }
+    // While a device is becoming shared, this program stands between the early and the late one.
+    serve(skb, note, ip_offset)
+}
+
+/// For a packet that no other hook of ours will translate.
+#[inline(always)]
+pub(super) fn serve(skb: Skb, note: Note, ip_offset: u16) -> Verdict {
+    if note.is_deferral() {
+        let verdict = shared::take_over(skb, note);
+        if verdict != Verdict::CONTINUE {
+            return verdict;
+        }
     }
     by_family!(skb.ether_type(), translate(skb, note, ip_offset), else Verdict::CONTINUE)
 }
@@ -75,7 +85,11 @@ pub(super) fn translate<A: Family>(
         }
     }
     maps::forget(scratch);
-    match flows::arriving(skb, scratch, ip_offset, Origin::Ingress) {
+    let outcome = flows::arriving(skb, scratch, ip_offset, Origin::Ingress);
+    if !matches!(outcome, Outcome::Unreadable | Outcome::Unjudged) {
+        track_fragment(scratch, Side::Wire);
+    }
+    match outcome {
         Outcome::Unjudged => ask_prerouting(skb, scratch),
         Outcome::Bystander if scratch.packet.kind == Kind::EarlyFragment => {
             hold(skb, scratch, Side::Wire);
@@ -85,7 +99,7 @@ pub(super) fn translate<A: Family>(
         Outcome::Refused(reason) => refuse(skb, scratch, reason, Side::Wire),
         // Conntrack saw the request's second crossing, so it must see the reply. Egress takes it.
         Outcome::Known if scratch.flow.delivery == Delivery::Reentered => Verdict::CONTINUE,
-        outcome @ (Outcome::Known | Outcome::Opened) => {
+        Outcome::Known | Outcome::Opened => {
             if outcome == Outcome::Opened {
                 bridge_first_request(skb, scratch);
             }
@@ -102,6 +116,7 @@ pub(super) fn translate<A: Family>(
 
 #[inline(always)]
 fn ask_prerouting<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
+    postpone_fragments(scratch);
     if skb.is_diverted() {
         // A probe would wait in the `ifb` device's queue, and its copy would not.
         skb.arrive_at(skb.arrival_device(), Note::PAST_OTHERS)

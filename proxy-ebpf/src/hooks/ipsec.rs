@@ -1,11 +1,17 @@
 //! IPsec judges a packet by the tuple that it has in the stack. Where that is not its tuple on the
 //! wire, the packet crosses the stack once more.
 
+use core::mem::offset_of;
+
+use network_types::eth::EthHdr;
 use proxy_common::{Facing, RangeSet, ServiceId};
 
+use super::by_family;
 use crate::{
+    ETHERNET,
+    flows::{self, Claimant},
     kernel::{
-        Frame, Skb,
+        Frame, Note, Skb, Verdict,
         maps::{self, Table},
         namespace,
     },
@@ -79,6 +85,25 @@ fn count_policies<A: Family>(scratch: &mut Scratch<A>) {
         None if namespace::is_withheld() && is_followed => Policies::Listed,
         _ => Policies::Unlisted,
     };
+}
+
+/// At the ingress of a device without a link layer. An xfrm device is one, but a decrypted packet comes
+/// with the Ethernet header of its outer packet. If it is a Service's, it enters anew without that.
+#[inline(always)]
+pub(super) fn strip_outer_ethernet(skb: Skb, note: Note, ip_offset: u16) -> Option<Verdict> {
+    if ip_offset != 0 || note != Note::NONE {
+        return None;
+    }
+    let ether_type = skb
+        .window(0, EthHdr::LEN)?
+        .u16(offset_of!(EthHdr, ether_type));
+    (ether_type == skb.ether_type() && by_family!(ether_type, is_claimed(skb), else false))
+        .then(|| skb.arrive_at(skb.device(), Note::STRIPPED))
+}
+
+#[inline(always)]
+fn is_claimed<A: Family>(scratch: &mut Scratch<A>, skb: Skb) -> bool {
+    flows::claimant(skb, scratch, ETHERNET) != Claimant::Nobody
 }
 
 /// After egress has translated a packet: whether a policy may cover what it has become.

@@ -13,7 +13,7 @@ use proxy_common::{Direction, Hooks, Probing, Side, probe::Checkpoint};
 use super::{
     by_family,
     ingress::{self, translate},
-    probe,
+    ipsec, probe,
 };
 use crate::{
     flows::{self, Claimant},
@@ -21,7 +21,7 @@ use crate::{
         Frame, LOOPBACK, Note, Skb, Verdict,
         maps::{self, Table},
     },
-    packet::{Family, Kind, hold, track_fragment},
+    packet::{Family, Kind, hold, postpone_fragments},
     scratch::Scratch,
 };
 
@@ -74,6 +74,9 @@ pub fn run_early(skb: Skb, ip_offset: u16) -> Verdict {
     if let Some(verdict) = ingress::obey(skb, note) {
         return verdict;
     }
+    if let Some(verdict) = ipsec::strip_outer_ethernet(skb, note, ip_offset) {
+        return verdict;
+    }
     by_family!(skb.ether_type(), defer_or_translate(skb, note, ip_offset), else Verdict::CONTINUE)
 }
 
@@ -108,21 +111,17 @@ pub fn run_late(skb: Skb, ip_offset: u16) -> Verdict {
         }
         return Verdict::CONTINUE;
     }
-    if let Some(verdict) = take_over(skb, note) {
-        return verdict;
-    }
-    by_family!(skb.ether_type(), translate(skb, Note::NONE, ip_offset), else Verdict::CONTINUE)
+    ingress::serve(skb, note, ip_offset)
 }
 
-/// For a packet that the early program has deferred, and that has got through the chain. Returns
-/// its verdict, unless it is to be translated.
-#[inline(always)]
-pub(super) fn take_over(skb: Skb, note: Note) -> Option<Verdict> {
+/// For a packet that the early program has deferred, and that has got through the chain.
+/// [`Verdict::CONTINUE`] says that it is to be translated.
+#[inline(never)]
+pub(super) fn take_over(skb: Skb, note: Note) -> Verdict {
     if note == Note::DETOURED {
         skb.end_detour();
     }
-    let verdict = by_family!(skb.ether_type(), note_passage(skb), else Verdict::CONTINUE);
-    (verdict != Verdict::CONTINUE).then_some(verdict)
+    by_family!(skb.ether_type(), note_passage(skb), else Verdict::CONTINUE)
 }
 
 #[inline(always)]
@@ -193,7 +192,7 @@ fn probe_if_due<A: Family>(skb: Skb, scratch: &mut Scratch<A>, claimant: Claiman
         Kind::LaterFragment => skb.arrive_at(skb.device(), Note::PAST_OTHERS),
         _ => {
             // The later fragments will be here before this one is back.
-            track_fragment(scratch, Side::Wire);
+            postpone_fragments(scratch);
             probe::launch(skb, scratch, Checkpoint::AfterTc)
         }
     }

@@ -84,6 +84,9 @@ impl Note {
     /// The same for a later fragment, which has let its first's probe go ahead.
     pub const REQUEUED: Self = Self(Self::OURS | 0x8a);
 
+    /// For ingress: it has shed a link-layer header that its device does not have.
+    pub const STRIPPED: Self = Self(Self::OURS | 0x8b);
+
     /// Whether the packet has come to this ingress before.
     pub fn is_return(self) -> bool {
         (Self::WAITING.0..=Self::REQUEUED.0).contains(&self.0)

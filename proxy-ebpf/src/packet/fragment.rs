@@ -5,7 +5,10 @@
 use proxy_common::{FlowKey, Protocol, Side};
 
 use super::{Family, Kind, Network, Packet};
-use crate::{kernel::maps::Table, scratch::Scratch};
+use crate::{
+    kernel::{maps::Table, verified_once},
+    scratch::Scratch,
+};
 
 /// Seconds. IPv4's IDs soon come round, and a fragment that overtakes its first must not be taken
 /// for part of an earlier datagram. So an entry goes when its datagram is complete, or after this.
@@ -33,7 +36,9 @@ pub struct DatagramPorts {
     destination_port: u16,
     protocol: Protocol,
     short_cut: bool,
-    padding: u16,
+    /// Whether the first fragment is still waiting for its probe.
+    is_unjudged: bool,
+    padding: u8,
 }
 
 #[inline(always)]
@@ -64,25 +69,45 @@ pub(super) fn may_be_established<A: Family>(network: &Network<A>, side: Side) ->
     A::fragmenting().contains(&pair(network, side))
 }
 
-/// For the hook that decides on a packet. XDP and the early program also read packets that they
-/// then pass on, XDP even ahead of earlier ones, so this is a step of its own.
+/// For the hook that has decided on a packet. A later fragment may pass on another CPU at any moment,
+/// so the first counts as seen only once its flow is in the table.
 #[inline(always)]
-pub fn track_fragment<A: Family>(scratch: &Scratch<A>, side: Side) {
-    match scratch.packet.kind {
-        Kind::FirstFragment => {
-            let sender = sender(&scratch.packet, side);
-            if sender == Sender::Established {
-                remember_pair(&scratch.packet.network, side);
-            }
-            remember(scratch, side, sender != Sender::Anyone);
+pub fn track_fragment<A: Family>(scratch: &mut Scratch<A>, side: Side) {
+    if matches!(
+        scratch.packet.kind,
+        Kind::FirstFragment | Kind::LaterFragment
+    ) {
+        core::hint::cold_path();
+        track(scratch, side as u32);
+    }
+}
+
+verified_once! {
+    fn track as shunt_fragment_v4, shunt_fragment_v6 = |scratch, side| {
+        let side = if side == Side::Wire as u32 { Side::Wire } else { Side::Stack };
+        if scratch.packet.kind == Kind::LaterFragment {
+            count(scratch, side);
+            return true;
         }
-        Kind::LaterFragment => count(scratch, side),
-        _ => {}
+        let sender = sender(&scratch.packet, side);
+        if sender == Sender::Established {
+            remember_pair(&scratch.packet.network, side);
+        }
+        remember(scratch, side, sender != Sender::Anyone, false);
+        true
+    }
+}
+
+/// For a packet at ingress that will come by again. If it is a first fragment, the later ones wait for it.
+#[inline(never)]
+pub fn postpone_fragments<A: Family>(scratch: &Scratch<A>) {
+    if scratch.packet.kind == Kind::FirstFragment {
+        remember(scratch, Side::Wire, false, true);
     }
 }
 
 #[inline(never)]
-fn remember<A: Family>(scratch: &Scratch<A>, side: Side, is_trusted: bool) {
+fn remember<A: Family>(scratch: &Scratch<A>, side: Side, is_trusted: bool, is_unjudged: bool) {
     let packet = &scratch.packet;
     let ports = DatagramPorts {
         first_seen: scratch.sighting.now,
@@ -92,6 +117,7 @@ fn remember<A: Family>(scratch: &Scratch<A>, side: Side, is_trusted: bool) {
         destination_port: packet.tuple.destination.port,
         protocol: packet.protocol,
         short_cut: false,
+        is_unjudged,
         padding: 0,
     };
     let key = key(&packet.network, side);
@@ -145,7 +171,7 @@ fn find_recent<'a, A: Family>(key: &DatagramKey<A>, now: u32) -> Option<&'a mut 
 
 #[inline(always)]
 pub(super) fn has_seen_first<A: Family>(key: &DatagramKey<A>, now: u32) -> bool {
-    find_recent(key, now).is_some()
+    find_recent(key, now).is_some_and(|ports| !ports.is_unjudged)
 }
 
 /// Completes a later fragment's tuple, or finds that it came early.
@@ -162,6 +188,7 @@ pub(super) fn recall<A: Family>(scratch: &mut Scratch<A>, side: Side) {
     packet.tuple.destination.port = ports.destination_port;
     packet.protocol = ports.protocol;
     packet.follows_short_cut = ports.short_cut;
+    packet.follows_probe = ports.is_unjudged;
 }
 
 /// Counts a later fragment toward its datagram.

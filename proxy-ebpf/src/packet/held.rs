@@ -1,7 +1,8 @@
 //! Fragments that overtake their first.
 //!
 //! Nothing says yet whose such a fragment is. So it goes on untouched, which is right if it is no
-//! Service's, and a copy waits in a ring. If its first then turns out to be translated, the copy
+//! Service's, and a copy waits in a ring. Only toward a Service's address is the original stopped.
+//! If its first then turns out to be translated, the copy
 //! is sent through the same hook again. A program cannot make a packet, but it can clone one: a
 //! clone of the first fragment comes back to an ingress hook, and is overwritten there.
 //!
@@ -53,9 +54,11 @@ impl<A> Held<A> {
 pub fn hold<A: Family>(skb: Skb, scratch: &Scratch<A>, side: Side) -> Option<()> {
     let network = &scratch.packet.network;
     // IPv6 may have more headers before the one that tells the protocol.
-    if !A::IS_IPV6
-        && network.payload != Protocol::Udp as u8
-        && network.payload != Protocol::Tcp as u8
+    let is_payload = |protocol| network.payload == protocol as u8;
+    if !(A::IS_IPV6
+        || is_payload(Protocol::Udp)
+        || is_payload(Protocol::Tcp)
+        || is_payload(Protocol::Sctp))
     {
         return None;
     }

@@ -11,7 +11,9 @@ mod rewrite;
 
 pub use answer::{RateLimit, into_icmp_error, into_reset};
 pub use family::{Family, IcmpError};
-pub use fragment::{DatagramKey, DatagramPorts, note_short_cut, track_fragment};
+pub use fragment::{
+    DatagramKey, DatagramPorts, note_short_cut, postpone_fragments, track_fragment,
+};
 pub use held::{Held, hold, release_held, replay};
 pub use parse::{parse, read_source_mac};
 use proxy_common::{Protocol, Tuple};
@@ -29,6 +31,8 @@ pub struct Packet<A> {
     pub transport_length: u8,
     /// For a later fragment: whether its first skipped the stack.
     pub follows_short_cut: bool,
+    /// For a later fragment: whether its first is still waiting for its probe.
+    pub follows_probe: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

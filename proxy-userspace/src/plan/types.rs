@@ -69,6 +69,14 @@ impl PortPlan {
         }
     }
 
+    /// Of its externalIPs and its load balancer.
+    pub fn external_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.frontends.iter().filter_map(|frontend| match frontend {
+            Frontend::ExternalIp(address) | Frontend::LoadBalancer(address) => Some(address.ip()),
+            Frontend::ClusterIp(_) | Frontend::NodePort(_) => None,
+        })
+    }
+
     /// Lists both sets, and `others` that only keep the flows that they have.
     pub fn list_endpoints(&mut self, others: impl IntoIterator<Item = Backend>) {
         let in_sets = self.backends.iter().chain(&self.local_backends).copied();

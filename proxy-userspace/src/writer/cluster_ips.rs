@@ -1,5 +1,6 @@
 //! Whose each ClusterIP is. The kernel rejects what matches no frontend on one of shunt's, so an
-//! address is shunt's only between the writing of its frontends and their removal.
+//! address is shunt's only between the writing of its frontends and their removal. External addresses
+//! are listed too, for the sake of their fragments.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -22,7 +23,7 @@ struct Slot {
 impl Slot {
     fn wanted(&self) -> Option<ClusterIpOwner> {
         let owners = self.claims.iter().map(|&(_, owner)| owner);
-        owners.min_by_key(|&owner| owner != ClusterIpOwner::Shunt)
+        owners.min_by_key(|&owner| owner as u8)
     }
 }
 
@@ -101,11 +102,10 @@ impl ClusterIps {
         unfinished: &BTreeSet<ObjectName>,
     ) -> anyhow::Result<()> {
         self.write(store, |slot| {
-            slot.wanted() == Some(ClusterIpOwner::Shunt)
-                && !slot
-                    .claims
-                    .iter()
-                    .any(|(service, _)| unfinished.contains(service))
+            let is_unfinished = |(service, owner): &(_, _)| {
+                *owner == ClusterIpOwner::Shunt && unfinished.contains(service)
+            };
+            slot.wanted() == Some(ClusterIpOwner::Shunt) && !slot.claims.iter().any(is_unfinished)
         })
     }
 

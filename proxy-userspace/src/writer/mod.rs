@@ -22,7 +22,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use proxy_common::{Algorithm, ServiceId, traffic::RETIRING};
+use proxy_common::{Algorithm, ClusterIpOwner, ServiceId, traffic::RETIRING};
 
 use self::{
     check::Round, cluster_ips::ClusterIps, frontends::Frontends, garbage::Garbage, port::Port,
@@ -171,7 +171,6 @@ impl<S: Store> Writer<S> {
         for (name, plan) in plans {
             self.due.remove(&name);
             self.unfinished.remove(&name);
-            self.cluster_ips.claim(&name, &plan.cluster_ips);
             if let Err(error) = self.apply_service(&name, &plan) {
                 result = result.and(Err(error.context(format!("programming {name}"))));
                 self.unfinished.insert(name);
@@ -231,7 +230,7 @@ impl<S: Store> Writer<S> {
         }
 
         let mut ids = Vec::with_capacity(ports.len());
-        let mut result = Ok(());
+        let (mut result, mut external) = (Ok(()), BTreeSet::new());
         for (port, port_plan) in ports.into_iter().zip(&plan.ports) {
             let port = match port {
                 Some(id) => Ok(self.remove_port(id)),
@@ -240,6 +239,7 @@ impl<S: Store> Writer<S> {
             };
             let applied = port.and_then(|mut port| {
                 let fitted = room.fit(port_plan, &mut port, &self.frontends, &self.ranges);
+                external.extend(fitted.external_addresses());
                 let applied = self.apply_port(&mut port, &fitted, plan.created);
                 ids.push(port.id);
                 self.insert_port(port);
@@ -247,6 +247,9 @@ impl<S: Store> Writer<S> {
             });
             result = result.and(applied);
         }
+        let external = external.into_iter().map(|it| (it, ClusterIpOwner::Nobody));
+        let claims: Vec<_> = plan.cluster_ips.iter().copied().chain(external).collect();
+        self.cluster_ips.claim(name, &claims);
         self.budget.note(name, &room.met);
         if !ids.is_empty() {
             self.services.insert(name.clone(), ids);

@@ -40,6 +40,7 @@ fn dump_service(out: &mut String, plan: &ServicePlan) -> fmt::Result {
         match owner {
             ClusterIpOwner::Shunt => writeln!(out, "  owns {address}")?,
             ClusterIpOwner::OtherProxy => writeln!(out, "  another proxy owns {address}")?,
+            ClusterIpOwner::Nobody => unreachable!("only the writer lists external addresses"),
         }
     }
     if let Some(check) = &plan.health_check {

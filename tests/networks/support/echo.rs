@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{setsockopt, sockopt};
 use shunt_lab::cases::Clients;
 use shunt_lab::matrix::Backend;
-use shunt_lab::{Family, Host, PATIENCE, Service, Slice};
+use shunt_lab::{Family, Host, Lab, PATIENCE, Service, Slice};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::raw::{Datagram, FRAGMENT_BYTES, RawSender};
@@ -39,20 +39,23 @@ impl Echo {
             (Backend::LocalHost, local.host.clone()),
             (Backend::RemoteHost, remote.host.clone()),
         ];
-        let start = |(backend, host): (Backend, Host)| {
-            let mut service = lab.service(&format!("echo-{}", host.name));
-            service.slices = vec![Slice::at(&[&host], PORT)];
-            let sockets = Family::ALL.into_iter().map(|family| listen(&host, family));
-            Ok(Self {
-                backend,
-                service,
-                sockets: sockets.collect::<Result<_>>()?,
-                host,
-            })
-        };
+        let start = |(backend, host)| Self::start(lab, backend, host);
         let echoes: Vec<_> = hosts.into_iter().map(start).collect::<Result<_>>()?;
         lab.apply(echoes.iter().map(|echo| &echo.service))?;
         Ok(echoes)
+    }
+
+    /// Its Service is not yet applied.
+    pub fn start(lab: &Lab, backend: Backend, host: Host) -> Result<Self> {
+        let mut service = lab.service(&format!("echo-{}", host.name));
+        service.slices = vec![Slice::at(&[&host], PORT)];
+        let sockets = Family::ALL.into_iter().map(|family| listen(&host, family));
+        Ok(Self {
+            backend,
+            service,
+            sockets: sockets.collect::<Result<_>>()?,
+            host,
+        })
     }
 }
 

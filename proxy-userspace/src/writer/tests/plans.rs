@@ -133,6 +133,10 @@ pub fn expected_view(plans: &Plans, service_cidrs: &BTreeSet<IpNet>) -> View {
             view.cluster_ips.insert(address, owner);
         }
     }
+    let ports = plans.values().flat_map(|plan| &plan.ports);
+    for address in ports.flat_map(PortPlan::external_addresses) {
+        (view.cluster_ips.entry(address)).or_insert(ClusterIpOwner::Nobody);
+    }
     let mut claims = Vec::new();
     for (service, plan) in plans {
         for port in &plan.ports {
