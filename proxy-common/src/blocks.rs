@@ -41,6 +41,9 @@ pub struct Facts {
     pub out_device: [u8; 4],
     /// The owner of the node's own socket. Zero for a forwarded flow.
     pub uid: [u8; 4],
+    /// The mark that this socket gives its packets. Zero for a forwarded flow.
+    pub mark: [u8; 4],
+    pub padding: [u8; 4],
     pub frontend_port: [u8; 2],
     pub backend_port: [u8; 2],
     pub frontend: [u8; 16],

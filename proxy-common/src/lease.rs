@@ -28,6 +28,12 @@ pub struct Lease {
     pub steering_digest: u32,
 }
 
+impl Lease {
+    /// The priority of the agent's own listening sockets, by which the programs tell them from
+    /// kube-proxy's on the same ports. The kernel queues it as it does the default.
+    pub const OWN_LISTENER: u32 = 4;
+}
+
 /// When the programs last found netfilter's hooks changed. No event tells the agent of a new legacy
 /// table, so its lease counts again only once it must have looked.
 #[derive(Clone, Copy, Debug)]

@@ -44,7 +44,8 @@ pub use flow::{Candidate, Delivery, Direction, Flow, Key, Origin, Translation};
 pub use lease::{HookWatch, Lease};
 pub use lifecycle::{Closing, Half, IdleLimits, Marking, Phase, Segment, Sighting};
 pub use node::{
-    AgentRecord, Device, Facing, Hooks, KernelLayout, Mac, NodeAddress, PodTest, Settings,
+    AgentRecord, BridgeNetfilter, Device, Facing, Families, Hooks, KernelLayout, Mac, NodeAddress,
+    PodTest, Settings,
 };
 pub use policy::{Client, Treatment};
 pub use ports::PortPool;

@@ -39,6 +39,22 @@ pub enum Hooks {
     Shared,
 }
 
+/// A set of IP families.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(transparent)]
+pub struct Families(u8);
+
+impl Families {
+    pub fn new(has_ipv4: bool, has_ipv6: bool) -> Self {
+        Self(u8::from(has_ipv4) | u8::from(has_ipv6) << 1)
+    }
+
+    pub fn contains(self, is_ipv6: bool) -> bool {
+        self.0 >> u8::from(is_ipv6) & 1 != 0
+    }
+}
+
 /// Stored under the device's index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
@@ -60,7 +76,8 @@ pub struct Device {
     /// Whether the device may take a packet's outer destination from its route, as IPIP does.
     pub needs_route: bool,
     pub hooks: Hooks,
-    pub padding: u8,
+    /// For a bridge's port: the families in which that bridge has its own `nf_call_iptables` on.
+    pub bridge_filters: Families,
     pub mtu: u32,
 }
 
@@ -70,6 +87,19 @@ pub struct Device {
 #[repr(C)]
 pub struct NodeAddress {
     pub node_ports: bool,
+}
+
+/// Which bridges show netfilter the frames that they pass on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "host", derive(zerocopy::TryFromBytes))]
+#[repr(u8)]
+pub enum BridgeNetfilter {
+    /// None, since `br_netfilter` is not loaded.
+    #[default]
+    Absent,
+    All,
+    /// Those whose own switch is on.
+    ByBridge,
 }
 
 /// How a pod's packet is known.
@@ -109,8 +139,7 @@ pub struct Settings<A> {
     /// the source ranges say, and its external addresses not claimed from the node's own sockets.
     pub like_iptables: bool,
     pub probing: Probing,
-    /// Whether netfilter, and so kube-proxy, meets the frames that only cross a bridge.
-    pub bridge_netfilter: bool,
+    pub bridge_netfilter: BridgeNetfilter,
     /// The source that the node's own sockets would get by the default route.
     pub default_source: A,
     /// How many outbound IPsec policies the agent knows of, in both families.

@@ -28,6 +28,8 @@ pub struct Peer<A> {
     pub is_connected: bool,
     /// Whether egress has opened a flow for it.
     pub has_flow: bool,
+    /// Whether the socket has chosen its source address itself.
+    pub is_bound: bool,
     /// The rest says how the backend was chosen.
     pub treatment: Treatment,
     pub frontend_kind: FrontendKind,

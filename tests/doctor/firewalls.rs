@@ -209,6 +209,27 @@ fn each_rule_is_named_and_its_remedy_works() -> Result<()> {
     })
 }
 
+/// Some clusters route their ClusterIPs from outside.
+#[test]
+fn a_drop_that_cuts_only_outside_hosts_off_from_cluster_ips_is_named() -> Result<()> {
+    Lab::run(Network::Routed, Source::Manifests, |lab| {
+        let (node, server) = (&lab.nodes[0], pod_server(lab, 0, "web")?);
+        lab.apply([&lab.service("web").backed_by(&[&server])])?;
+        node.host.add_nftables_rules(
+            "table ip guard { chain late {
+                type filter hook forward priority 0
+                ct original ip daddr != 10.244.0.0/16 ct original ip daddr != 10.96.0.0/16 drop
+                ct original ip daddr 10.96.0.0/16 accept
+                iifname eth0 ct state new drop
+            }; }",
+        )?;
+        let findings = Findings::ahead_of_agent(lab, node, "")?;
+        findings
+            .expect_only(DROPS, &[STOPS, "on eth0 to the ClusterIP"])
+            .map(drop)
+    })
+}
+
 #[test]
 fn rules_that_do_the_same_under_both_are_no_finding() -> Result<()> {
     Stage::run(|stage| {

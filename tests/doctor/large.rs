@@ -4,12 +4,13 @@ use std::fmt::Write;
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
-use shunt_lab::cases::check_each;
+use serde_json::Value;
+use shunt_lab::cases::{check_each, pod_server};
 use shunt_lab::{
     Exposure, Family, Lab, Network, Protocol, Server, ServiceType, Source, ask, eventually,
 };
 
-use crate::support::{Findings, agents_flags, enforced, spawn_agent, succeed};
+use crate::support::{Findings, agents_flags, enforced, spawn_agent, succeed, text_of};
 
 /// No two are neighbours.
 fn addresses(prefix: &str, count: usize) -> String {
@@ -218,5 +219,43 @@ fn rules_past_the_budget_are_not_blamed_on_rights() -> Result<()> {
         let finding = findings.expect_only("unreadable.firewall", &["too many flows"])?;
         ensure!(!finding.to_string().contains("root"), "{finding}");
         Ok(())
+    })
+}
+
+/// In IPVS mode a NodePort's packets came by the input hook. A socket that is caught at egress hides its
+/// backend from the output hook.
+#[test]
+fn a_long_list_of_drops_is_enforced_like_a_short_one() -> Result<()> {
+    Lab::run(Network::Routed, Source::Manifests, |lab| {
+        let (node, server) = (&lab.nodes[0], pod_server(lab, 1, "web")?);
+        lab.apply([&lab.service("web").backed_by(&[&server])])?;
+        let cases = [
+            (
+                "input",
+                "ip saddr 198.51.100.7",
+                "--proxy-mode=ipvs",
+                "from 198.51.100.7 ",
+            ),
+            (
+                "output",
+                "ip daddr 10.244.2.0/24",
+                "",
+                "from the node itself",
+            ),
+        ];
+        check_each(cases, |&(hook, closed, flags, client)| {
+            let others =
+                (0..300).map(|it| format!("ip saddr 100.64.{}.{} drop\n", it / 100, it % 100));
+            node.host.add_nftables_rules(&format!(
+                "flush ruleset
+                table ip guard {{ chain closed {{ type filter hook {hook} priority 0\n{closed} drop\n{} }}; }}",
+                others.collect::<String>()
+            ))?;
+            let rules = enforced(&node.host, &format!("{} {flags}", agents_flags(lab, node)?))?;
+            let is_named =
+                |it: &Value| it["rule"]["number"] == 1 && text_of(it, "effect").contains(client);
+            ensure!(rules.iter().any(is_named), "{:?}", rules.first());
+            Ok(())
+        })
     })
 }

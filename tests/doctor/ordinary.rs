@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use shunt_lab::cases::check_all;
 use shunt_lab::{Host, Lab, Network, Node, Policy, Proxy, Server, ServiceType, Source};
 
-use crate::support::{Findings, agents_flags, enforced, spawn_agent, succeed};
+use crate::support::{DROPS, Findings, STOPS, agents_flags, enforced, spawn_agent, succeed};
 
 const KUBELET: &str = "*filter
 :KUBE-FIREWALL - [0:0]
@@ -136,7 +136,7 @@ fn no_network_of_the_lab_has_a_finding() -> Result<()> {
 }
 
 #[test]
-fn kube_proxy_and_docker_are_a_finding_only_once_kube_proxy_has_gone() -> Result<()> {
+fn beside_docker_only_what_kube_proxy_accepts_or_leaves_behind_is_a_finding() -> Result<()> {
     Lab::run(Network::Overlay, Source::ApiServer, |lab| {
         let _servers = populate(lab)?;
         let modes = [
@@ -150,13 +150,24 @@ fn kube_proxy_and_docker_are_a_finding_only_once_kube_proxy_has_gone() -> Result
             add_docker(&node.host)?;
             let kube_proxy = lab.start_proxy(node, mode)?;
             expect_none_enforced(lab, node)?;
-            Findings::ahead_of_agent(lab, node, "")?.expect_none()?;
+            let findings = Findings::ahead_of_agent(lab, node, "")?;
+            if mode == Proxy::Iptables {
+                // Flannel's rules accept only what a pod sends or gets, and the API server is none.
+                findings
+                    .expect_only(DROPS, &[STOPS, "KUBE-FORWARD", "on eth0 to the ClusterIP"])?;
+            } else {
+                findings.expect_none()?;
+            }
             // As from a pod, which sees no other's processes.
             let hidden = "unshare --pid --fork --mount-proc $SHUNT doctor -o json";
             Findings::of(&node.host, hidden)?.expect_none()?;
 
             drop(kube_proxy);
-            let _agent = spawn_agent(lab, node, "")?.ready()?;
+            node.host
+                .run("iptables -A FORWARD -m mark --mark 0x1000/0x1000 -j ACCEPT")?;
+            node.host
+                .run("iptables -A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT")?;
+            let _agent = spawn_agent(lab, node, "--request-mark=0x1000")?.ready()?;
             Findings::on(&node.host, "")?
                 .expect_only(leftover, &["kube-proxy --cleanup"])
                 .map(drop)
@@ -173,6 +184,8 @@ fn a_mark_that_leads_the_same_way_blocks_nothing() -> Result<()> {
         lab.apply([&lab.service("far").backed_by(&[&server])])?;
         let flags = agents_flags(lab, node)?;
         ensure!(!enforced(&node.host, &flags)?.is_empty());
+        Findings::ahead_of_agent(lab, node, "")?
+            .expect_only("firewall-diverts.", &[STOPS, "the pod"])?;
         // As for a pod of the first uplink.
         node.host
             .run(&format!("ip rule del from {}", pod.address.v4))?;

@@ -70,6 +70,19 @@ fn check(proxy: Proxy) -> Result<()> {
         expect_untouched()?;
         // The frames are still not the node's if it has an address on that bridge.
         link::add_address(node, BRIDGE, segment.host(0x2001), Some(segment))?;
-        expect_untouched()
+        expect_untouched()?;
+
+        // The bridge's own switches show them to kube-proxy, whatever the sysctls say.
+        node.run(&format!(
+            "ip link set {BRIDGE} type bridge nf_call_iptables 1 nf_call_ip6tables 1"
+        ))?;
+        check_all(Family::ALL, |&family| {
+            eventually("the guest is served", || {
+                let frontend = (appliances[0].host.address[family], 80).into();
+                let answer = ask(&guest, Protocol::Tcp, frontend)?;
+                ensure!(answer.backend == backend.name, "{answer:?}");
+                Ok(())
+            })
+        })
     })
 }

@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::marks::{KUBESPAN_MARK, turn_kubespan_on};
 use crate::support::{
-    Backend, Client, Dial, ENFORCEMENT_DELAY, Expected, Frontend, SideLink, Stage, Tool, USER,
+    Backend, Client, Dial, ENFORCEMENT_DELAY, Expected, Frontend, PORT, SideLink, Stage, Tool, USER,
 };
 
 tests!(unusual_sockets_of_the_node: plain, kube_proxy => check_sockets);
@@ -40,6 +40,9 @@ fn unusual_sockets(stage: &Stage, user: u32) -> Result<Vec<(UdpSocket, Vec<Socke
         sockets.push((shared.into(), vec![cluster_ip]));
         // The second frontend has the backend of the first.
         sockets.push((open()?.into(), vec![cluster_ip, balancer]));
+        // So it is with that backend itself.
+        let backend = (stage.backend(Backend::RemotePod).address[family], PORT).into();
+        sockets.push((open()?.into(), vec![cluster_ip, backend]));
     }
     Ok(sockets)
 }
@@ -72,7 +75,7 @@ fn check_sockets(proxy: Proxy) -> Result<()> {
                 Ok(())
             })
         };
-        expect_on_uplink(USER, 6)?;
+        expect_on_uplink(USER, 10)?;
         let pods = address::cluster_cidr();
         let rule = |f| {
             vec![format!(
@@ -81,7 +84,7 @@ fn check_sockets(proxy: Proxy) -> Result<()> {
             )]
         };
         Tool::IptablesNft.with_rule(&stage.node.host, ("filter", "OUTPUT"), rule, || {
-            expect_on_uplink(USER, 0).and_then(|()| expect_on_uplink(0, 6))
+            expect_on_uplink(USER, 0).and_then(|()| expect_on_uplink(0, 10))
         })?;
         turn_kubespan_on(&stage)?;
         expect_on_uplink(0, 0).context("under KubeSpan")

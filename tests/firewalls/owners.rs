@@ -1,4 +1,4 @@
-//! Output rules that keep one user of the node from the backends, or from the frontends.
+//! Output rules and routes that keep the node, or some of its sockets, from the backends or the frontends.
 
 use anyhow::Result;
 use shunt_lab::cases::check_each;
@@ -9,6 +9,7 @@ use crate::support::{
 };
 
 tests!(rules_for_one_user: plain, accelerated, kube_proxy => check);
+tests!(a_sockets_own_mark_and_refusing_routes: plain, kube_proxy => check_marks_and_routes);
 
 fn check(proxy: Proxy) -> Result<()> {
     Stage::run(Network::Routed, proxy, |stage| {
@@ -53,5 +54,42 @@ fn check(proxy: Proxy) -> Result<()> {
                 )
             })
         })
+    })
+}
+
+fn check_marks_and_routes(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |mut stage| {
+        stage.users_mark = 0x200;
+        let (node, services) = (&stage.node.host, address::service_cidr());
+        let dials = Dial::those(|dial| dial.client.is_node() || dial.client == Client::Pod);
+        let _agent = stage.serve(proxy, &dials)?;
+        let expect_closed_to = |clients: &[Client]| {
+            within(ENFORCEMENT_DELAY, "just those miss the ClusterIPs", || {
+                stage.expect(&dials, |dial| {
+                    let is_named = clients.contains(&dial.client);
+                    Expected::Blocked.only_if(is_named && dial.frontend == Frontend::ClusterIp)
+                })
+            })
+        };
+        let in_both = |line: &dyn Fn(Family) -> String| {
+            let run = |f: Family| node.run(&format!("ip {} {}", f.flag(), line(f))).map(drop);
+            Family::ALL.into_iter().try_for_each(run)
+        };
+
+        // Routing comes before kube-proxy's translation, but only for the node's own sockets.
+        for kind in ["blackhole", "prohibit"] {
+            in_both(&|f| format!("route add {kind} {}", services[f]))?;
+            expect_closed_to(&[Client::Node, Client::User])?;
+            in_both(&|f| format!("route del {kind} {}", services[f]))?;
+            expect_closed_to(&[])?;
+        }
+        let rule = |f| vec![format!("-d {} -m mark --mark 0x200 -j DROP", services[f])];
+        Tool::IptablesNft.with_rule(node, ("raw", "OUTPUT"), rule, || {
+            expect_closed_to(&[Client::User])
+        })?;
+        expect_closed_to(&[])?;
+        in_both(&|f| format!("route add unreachable {} table 7", services[f]))?;
+        in_both(&|_| "rule add fwmark 0x200 table 7".into())?;
+        expect_closed_to(&[Client::User])
     })
 }

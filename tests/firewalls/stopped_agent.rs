@@ -79,6 +79,12 @@ fn check(shunt: Proxy, mode: Proxy) -> Result<()> {
         }
 
         kube_proxy.stop(Signal::SIGTERM)?;
+        // An agent that waits for its API server has kube-proxy's ports, and is not kube-proxy.
+        let mut cut_off = lab.proxy_command(node, shunt)?;
+        let waiting = Agent::spawn(node, shunt, cut_off.arg("--master=https://127.0.0.1:9"))?;
+        eventually("the agent has the ports", || waiting.metrics().map(drop))?;
+        expect_old_pod().context("kube-proxy's dead rules must not serve")?;
+        drop(waiting);
         node.host.run("kube-proxy --cleanup")?;
         expect_old_pod().context("with neither, the pinned maps must serve")?;
 

@@ -1,10 +1,16 @@
 //! Services between two nodes that encrypt all TCP and UDP between them, with real ESP.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use shunt_lab::cases::expect_backend;
+use shunt_lab::ipsec::require_esp;
 use shunt_lab::matrix::{Backend, Matrix};
-use shunt_lab::{Family, Lab, Network, Node, Protocol, Proxy, Source};
+use shunt_lab::{
+    Exposure, Family, Host, Lab, Network, Node, Outcome, Probe, Protocol, Proxy, Source, commands,
+    probe_all, within,
+};
 
 #[test]
 fn tunnels_carry_every_service_packet() -> Result<()> {
@@ -72,17 +78,101 @@ fn tunnels_carry_every_service_packet() -> Result<()> {
     })
 }
 
+/// A pod of the other node dials a NodePort through a tunnel, while a rule on a frontend has probes on.
+#[test]
+fn a_tunnel_that_brings_requests_is_named_and_works_with_a_device() -> Result<()> {
+    Lab::run(Network::Routed, Source::Manifests, |lab| {
+        let (matrix, [node, peer]) = (Matrix::new(lab)?, &lab.nodes);
+        encrypt(node, peer, Family::V4)?;
+        encrypt(peer, node, Family::V4)?;
+        let [open, closed] = [Backend::LocalPod, Backend::ClientPod].map(|backend| {
+            (matrix.target(backend).service).frontend(Exposure::NodePort, Family::V4, node)
+        });
+        node.host.add_nftables_rules(&format!(
+            "table ip guard {{ chain early {{ type filter hook prerouting priority raw; udp dport {} drop; }}; }}",
+            closed.port()
+        ))?;
+        let _agent = lab.start_proxy(node, Proxy::Shunt)?;
+        let report = node
+            .host
+            .output(&mut commands::command("doctor")?, "")?
+            .stdout;
+        commands::expect_in(
+            str::from_utf8(&report)?,
+            "firewall-drops.ipsec (stops a first attach)",
+        )?;
+
+        let (own, other) = (node.host.address.v4, peer.host.address.v4);
+        node.host.run("ip xfrm policy flush")?;
+        node.host.run("ip xfrm state flush")?;
+        node.host
+            .run("ip link add ipsec0 up type xfrm dev eth0 if_id 1")?;
+        node.host
+            .run(&format!("ip route replace {} dev ipsec0", peer.pod_cidr.v4))?;
+        for (direction, from, to) in [("out", own, other), ("in", other, own), ("fwd", other, own)]
+        {
+            let ends = format!("src {from} dst {to} proto esp");
+            if direction != "fwd" {
+                add_state(&node.host, &ends, "if_id 1")?;
+            }
+            node.host.run(&format!(
+                "ip xfrm policy add src 0.0.0.0/0 dst 0.0.0.0/0 dir {direction} if_id 1 tmpl {ends} mode tunnel"
+            ))?;
+        }
+        commands::expect_in(&commands::text(&node.host, "doctor")?, "No finding")?;
+        // Each is one datagram from a new port.
+        let client = &matrix.target(Backend::RemotePod).server.host;
+        let probes = [open, closed].map(|destination| Probe {
+            client,
+            protocol: Protocol::Udp,
+            destination,
+        });
+        within(Duration::from_secs(2), "only the open port answers", || {
+            let outcomes = probe_all(&probes)?;
+            ensure!(
+                matches!(outcomes[..], [Outcome::Answered { .. }, Outcome::Silence]),
+                "{outcomes:?}"
+            );
+            Ok(())
+        })
+    })
+}
+
+/// This is why shunt blocks such a flow: the stack would encrypt it for its real client.
+#[test]
+fn kube_proxy_sends_a_masqueraded_flow_past_the_policy_for_its_client() -> Result<()> {
+    Lab::run(Network::Routed, Source::ApiServer, |lab| {
+        let (matrix, [node, peer]) = (Matrix::new(lab)?, &lab.nodes);
+        let (from, to) = (node.host.address.v4, peer.host.address.v4);
+        add_state(&node.host, &format!("src {from} dst {to} proto esp"), "")?;
+        let selector = format!("src {} dst {}", node.pod_cidr.v4, peer.pod_cidr.v4);
+        require_esp(&node.host, &peer.host, Family::V4, &selector)?;
+        let _kube_proxy = lab.start_proxy(node, Proxy::Iptables)?;
+        // The peer has no key, so it can answer only what comes in clear.
+        let target = matrix.target(Backend::RemotePod);
+        let node_port = target
+            .service
+            .frontend(Exposure::NodePort, Family::V4, node);
+        within(Duration::from_secs(2), "the pod is answered", || {
+            shunt_lab::ask(&matrix.clients.pod, Protocol::Udp, node_port).map(drop)
+        })
+    })
+}
+
+fn add_state(host: &Host, ends: &str, more: &str) -> Result<()> {
+    let key = "5a".repeat(20);
+    let state = format!("{ends} spi 256 mode tunnel aead rfc4106(gcm(aes)) 0x{key} 128 {more}");
+    host.run(&format!("ip xfrm state add {state}")).map(drop)
+}
+
 /// One direction, for a node and its pods toward another and its pods.
 fn encrypt(from: &Node, to: &Node, family: Family) -> Result<()> {
     let ends = format!(
         "src {} dst {} proto esp",
         from.host.address[family], to.host.address[family]
     );
-    let key = "5a".repeat(20);
     for host in [&from.host, &to.host] {
-        host.run(&format!(
-            "ip xfrm state add {ends} spi 256 mode tunnel aead rfc4106(gcm(aes)) 0x{key} 128"
-        ))?;
+        add_state(host, &ends, "")?;
     }
     let ranges = |node: &Node| {
         [

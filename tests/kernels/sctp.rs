@@ -52,7 +52,7 @@ fn associate_all(clients: &Clients, targets: &[(Host, Service)]) -> Result<()> {
             let dials = Dial::over(Protocol::Tcp).into_iter();
             for dial in dials.filter(|dial| dial.family == family) {
                 let frontend = clients.frontend(dial, service);
-                // The node cuts these chunks to fit `lo`, and its socket keeps that MTU.
+                // The node cuts these chunks to fit `lo`, and its socket keeps that MTU, as under kube-proxy.
                 let is_looped = (dial.client, dial.exposure) == (Client::Node, Exposure::NodePort);
                 let length = if is_looped { 1200 } else { 6000 };
                 echo(clients.host(dial.client), frontend, &listener, length)

@@ -9,14 +9,15 @@ use shunt_lab::cases::{
     Clients, Dial, bulk_payload, check_by_protocol, expect_backend, pod_server,
 };
 use shunt_lab::{
-    Exposure, Family, Flow, Host, Network, Node, Protocol, Proxy, Server, Service, UPLINK, cni,
-    eventually,
+    Exposure, Family, Flow, Host, Network, Node, Outcome, Probe, Protocol, Proxy, Server, Service,
+    UPLINK, cni, eventually, probe_all,
 };
 
 use crate::support::proxies::{in_lab, wait_for_detour};
 
 tests!(routed: plain, classic => |proxy| check(Network::Routed, proxy));
 tests!(bridged: classic => |proxy| check(Network::Overlay, proxy));
+tests!(a_large_policy_holds_for_a_limited_pod: plain, classic => check_policy);
 
 /// What each TCP connection carries both ways.
 const TRANSFER: usize = 32 << 10;
@@ -76,6 +77,35 @@ fn check(network: Network, proxy: Proxy) -> Result<()> {
             let bytes = shaped(node, limiter)? - before?;
             ensure!(bytes > TRANSFER as u64, "{limiter} shaped {bytes} bytes");
         }
+        Ok(())
+    })
+}
+
+/// The policy names backends, and has too many rules to be walked for every pod.
+fn check_policy(proxy: Proxy) -> Result<()> {
+    in_lab(Network::Routed, proxy, |lab| {
+        let (node, clients) = (&lab.nodes[0], Clients::new(lab)?);
+        let servers = [pod_server(lab, 1, "open")?, pod_server(lab, 1, "closed")?];
+        let services = (servers.each_ref()).map(|it| lab.service(&it.host.name).backed_by(&[it]));
+        lab.apply(&services)?;
+        let others = (1000..1300).map(|port| format!("tcp dport {port} drop\n"));
+        node.host.add_nftables_rules(&format!(
+            "table ip guard {{ chain pods {{ type filter hook forward priority 0\n{} ip daddr {} drop; }}; }}",
+            others.collect::<String>(),
+            servers[1].host.address.v4
+        ))?;
+        limit(node, &clients.pod)?;
+        let _agent = lab.start_proxy(node, proxy)?;
+        let probes = services.each_ref().map(|service| Probe {
+            client: &clients.pod,
+            protocol: Protocol::Tcp,
+            destination: service.frontend(Exposure::ClusterIp, Family::V4, node),
+        });
+        let outcomes = probe_all(&probes)?;
+        ensure!(
+            matches!(outcomes[..], [Outcome::Answered { .. }, Outcome::Silence]),
+            "{outcomes:?}"
+        );
         Ok(())
     })
 }

@@ -5,14 +5,16 @@ use ipnet::IpNet;
 use shunt_lab::cases::{Client, Clients, Dial, check_all, expect_backend, pod_server};
 use shunt_lab::matrix::{Backend, Case};
 use shunt_lab::{
-    Agent, Dual, Exposure, Family, Flow, Host, Lab, Network, Protocol, Proxy, Server, eventually,
-    link, maps,
+    Agent, Answer, Dual, Exposure, Family, Flow, Host, Lab, Network, Protocol, Proxy, Server,
+    eventually, link, maps,
 };
 
 use crate::support::attempt::Attempt;
 use crate::support::counters::Arrivals;
+use crate::support::echo;
 use crate::support::proxies::{in_lab, quick_matrix, served};
 
+tests!(a_socket_keeps_the_source_that_it_has_chosen: plain, kube_proxy => check_sources);
 tests!(default_route_by_another_uplink: plain, accelerated, kube_proxy => check_other_default);
 tests!(no_default_route: plain, accelerated => check_no_default);
 tests!(no_routing_rule: plain => check_no_rule);
@@ -52,6 +54,38 @@ fn remove_default_route(node: &Host) -> Result<()> {
 }
 
 /// The route to the ClusterIP would give the node's sockets another source than that to the backend.
+/// With no range of pods known, nothing is masqueraded, so a local pod sees the socket's own source.
+fn check_sources(proxy: Proxy) -> Result<()> {
+    in_lab(Network::Routed, proxy, |lab| {
+        let (node, server) = (&lab.nodes[0], pod_server(lab, 0, "web")?);
+        let service = lab.service("web").backed_by(&[&server]);
+        lab.apply([&service])?;
+        let public = add_default_uplink(lab, "")?.host(2);
+        let usual = lab.proxy_command(node, proxy)?;
+        let flags = usual
+            .get_args()
+            .filter(|it| !it.to_string_lossy().starts_with("--cluster-cidr"));
+        let _agent =
+            Agent::spawn(node, proxy, Host::command(usual.get_program()).args(flags))?.ready()?;
+        let cases = Family::ALL.map(|family| [(family, false), (family, true)]);
+        check_all(cases.concat(), |&(family, is_bound)| {
+            let frontend = service.frontend(Exposure::ClusterIp, family, node);
+            let (socket, expected) = if is_bound {
+                let own = node.host.address[family];
+                (echo::bind_shared(&node.host, (own, 0).into())?, own)
+            } else {
+                (echo::connect(&node.host, frontend)?, public[family])
+            };
+            socket.send_to(b"who\n", frontend)?;
+            let mut reply = [0; 256];
+            let length = socket.recv(&mut reply)?;
+            let answer: Answer = str::from_utf8(&reply[..length])?.parse()?;
+            ensure!(answer.source.ip() == expected, "{answer:?}");
+            Ok(())
+        })
+    })
+}
+
 fn check_other_default(proxy: Proxy) -> Result<()> {
     in_lab(Network::Routed, proxy, |lab| {
         let matrix = quick_matrix(lab)?;

@@ -40,6 +40,8 @@ pub struct Probe<'a> {
 pub struct ProbeOptions {
     /// The user who owns the socket.
     pub user: u32,
+    /// The socket's own mark.
+    pub mark: u32,
     /// The device that the socket is bound to.
     pub device: Option<&'static str>,
     /// What a UDP probe sends in place of the usual question.
@@ -104,6 +106,7 @@ fn socket((probe, options): &(Probe, ProbeOptions)) -> Result<Socket> {
     let socket = Socket::new(domain, kind.nonblocking(), None);
     setfsuid(own_user);
     let socket = socket?;
+    socket.set_mark(options.mark)?;
     if let Some(device) = options.device {
         socket.bind_device(Some(device.as_bytes()))?;
     }

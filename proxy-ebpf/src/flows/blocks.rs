@@ -26,13 +26,25 @@ pub(super) fn are_any<A: Family>() -> bool {
     A::blocks().contains(&Decision::ROOT)
 }
 
+/// The socket that a flow of the node's own comes from.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sender {
+    pub uid: u32,
+    pub mark: u32,
+}
+
 /// Notes what only the hook knows.
 #[inline(always)]
-pub(super) fn set_hook<A>(selection: &mut Selection<A>, stage: Stage, devices: [u32; 2], uid: u32) {
+pub(super) fn set_hook<A>(
+    selection: &mut Selection<A>,
+    stage: Stage,
+    devices: [u32; 2],
+    sender: Sender,
+) {
     let facts = &mut selection.walk.facts;
     facts.stage = stage;
     [facts.in_device, facts.out_device] = devices.map(u32::to_be_bytes);
-    facts.uid = uid.to_be_bytes();
+    (facts.uid, facts.mark) = (sender.uid.to_be_bytes(), sender.mark.to_be_bytes());
 }
 
 /// For a selection that has its backend, after [`set_hook`].

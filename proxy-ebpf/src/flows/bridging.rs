@@ -4,6 +4,7 @@
 use core::mem::offset_of;
 
 use network_types::eth::EthHdr;
+use proxy_common::BridgeNetfilter;
 
 use crate::{
     ETHERNET,
@@ -31,7 +32,7 @@ pub(super) fn at_ingress<A: Family>(frame: impl Frame, packet: &Packet<A>) -> Cr
         || has_own_mac(frame, offset_of!(EthHdr, dst_addr))
     {
         Crossing::Received
-    } else if is_port(frame.arrival_device()) && is_filtered::<A>() {
+    } else if is_port(frame.arrival_device()) && is_filtered::<A>(frame.arrival_device()) {
         Crossing::Filtered
     } else {
         Crossing::Unseen
@@ -43,7 +44,7 @@ pub(super) fn at_ingress<A: Family>(frame: impl Frame, packet: &Packet<A>) -> Cr
 pub(super) fn has_passed_unseen<A: Family>(frame: impl Frame) -> bool {
     frame.arrival_device() != 0
         && is_port(frame.device())
-        && !is_filtered::<A>()
+        && !is_filtered::<A>(frame.device())
         && !has_own_mac(frame, offset_of!(EthHdr, src_addr))
 }
 
@@ -58,6 +59,12 @@ fn is_port(device: u32) -> bool {
 }
 
 #[inline(always)]
-fn is_filtered<A: Family>() -> bool {
-    maps::settings::<A>().is_some_and(|settings| settings.bridge_netfilter)
+fn is_filtered<A: Family>(port: u32) -> bool {
+    maps::settings::<A>().is_some_and(|settings| match settings.bridge_netfilter {
+        BridgeNetfilter::Absent => false,
+        BridgeNetfilter::All => true,
+        BridgeNetfilter::ByBridge => {
+            (maps::devices.entry(&port)).is_some_and(|it| it.bridge_filters.contains(A::IS_IPV6))
+        }
+    })
 }

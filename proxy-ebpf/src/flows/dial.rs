@@ -6,14 +6,18 @@
 use core::ops::ControlFlow::{Break, Continue};
 
 use proxy_common::{
-    Endpoint, EndpointKey, FlowKey, FrontendKey, FrontendKind, Protocol, Refusal, ServiceId, Side,
-    Tuple,
+    Endpoint, EndpointKey, FlowKey, FrontendKey, FrontendKind, Protocol, Refusal, Role, ServiceId,
+    Side, Tuple,
     blocks::Stage,
     handover::Standing,
     socket::{MOST_PEERS, Peer, PeerKind, Peers},
 };
 
-use super::{Origin, Selection, blocks, lease, peers, select, service};
+use super::{
+    Origin, Selection,
+    blocks::{self, Sender},
+    lease, peers, select, service,
+};
 use crate::{
     kernel::{
         counters,
@@ -56,9 +60,14 @@ pub fn dial<A: Family, const WIDE: bool>(call: Call<WIDE>, verb: Verb) -> Result
     (selection.origin, selection.now) = (Origin::Node, now());
     selection.dialled = call.peer();
     call.read_source(&mut selection.client);
-    if verb == Verb::Connect {
-        disconnect(peers, protocol);
+    match verb {
+        Verb::Connect => disconnect(peers, protocol),
+        Verb::Send if selection.client.address == A::UNSPECIFIED => {
+            selection.client.address = call.datagrams_source();
+        }
+        Verb::Send => {}
     }
+    selection.is_bound = selection.client.address != A::UNSPECIFIED;
     forget(selection);
     if service::find(selection, protocol) {
         dial_frontend(call, selection, peers, verb)
@@ -148,7 +157,7 @@ fn dial_frontend<A: Family, const WIDE: bool>(
     if let Err(reason) = selection.choice.result {
         return refuse(selection, reason);
     }
-    if is_blocked(selection)
+    if is_blocked(call, selection)
         || is_taken(peers, selection)
         || (verb == Verb::Connect && may_share_port(call) && !claim_shared_port(selection))
     {
@@ -211,7 +220,7 @@ fn may_translate<A: Family, const WIDE: bool>(
     if selection.client.address.is_localhost() {
         return false;
     }
-    if selection.client.address == A::UNSPECIFIED {
+    if !selection.is_bound {
         let dialled = &selection.dialled.address;
         let is_own = dialled.is_localhost() || A::addresses().contains(dialled);
         selection.client.address = *(if is_own {
@@ -223,22 +232,32 @@ fn may_translate<A: Family, const WIDE: bool>(
     // The reply to such a datagram may go to another socket, which knows nothing of its frontend.
     let is_shared = verb == Verb::Send && call.has_option(SocketOption::ReusePort);
     !(is_shared
-        || Stance::find().is_none_or(|standing| standing.has_reached(Standing::Draining))
-        || has_caught_flow(selection)
+        || is_draining()
+        || continues_a_flow(selection)
         || lease::yields_to_kube_proxy(call.context(), selection.now))
 }
 
-/// Such a flow has a backend already.
+#[inline(always)]
+fn is_draining() -> bool {
+    Stance::find().is_none_or(|standing| standing.has_reached(Standing::Draining))
+}
+
+/// Whether the datagram belongs to a caught flow, which has its backend already, or answers a client
+/// whose address and port happen to be a frontend's.
 #[inline(never)]
-fn has_caught_flow<A: Family>(selection: &Selection<A>) -> bool {
+fn continues_a_flow<A: Family>(selection: &Selection<A>) -> bool {
+    if selection.frontend_key.protocol != Protocol::Udp || selection.client.port == 0 {
+        return false;
+    }
     let tuple = Tuple {
         source: selection.client,
         destination: selection.dialled,
     };
-    selection.frontend_key.protocol == Protocol::Udp
-        && selection.client.port != 0
-        && (A::flows().entry(&FlowKey::new(Side::Stack, Protocol::Udp, tuple)))
-            .is_some_and(|flow| flow.service != ServiceId::NONE)
+    let key = FlowKey::new(Side::Stack, Protocol::Udp, tuple);
+    (A::flows().entry(&key)).is_some_and(|flow| flow.service != ServiceId::NONE)
+        || A::bystanders().entry(&key).is_some_and(|flow| {
+            flow.is_live(Protocol::Udp, selection.now) && flow.role(&tuple) == Role::Answerer
+        })
 }
 
 /// An external address may be on-link with nobody to answer for it, so no packet would reach egress.
@@ -259,9 +278,10 @@ fn refuse<A: Family>(selection: &Selection<A>, reason: Refusal) -> Result<(), ()
 }
 
 #[inline(never)]
-fn is_blocked<A: Family>(selection: &mut Selection<A>) -> bool {
+fn is_blocked<A: Family, const WIDE: bool>(call: Call<WIDE>, selection: &mut Selection<A>) -> bool {
     blocks::are_any::<A>() && {
-        blocks::set_hook(selection, Stage::Socket, [0, 0], caller());
+        let (uid, mark) = (caller(), call.mark());
+        blocks::set_hook(selection, Stage::Socket, [0, 0], Sender { uid, mark });
         blocks::is_blocked(selection)
     }
 }
@@ -325,6 +345,10 @@ fn dial_directly<A: Family, const WIDE: bool>(
     } else {
         return;
     }
+    // kube-proxy's rules would give an alias's packets any backend of that frontend.
+    if kind == PeerKind::Alias && (is_draining() || lease::has_kube_proxy()) {
+        (kind, selection.backend) = (PeerKind::Direct, selection.dialled);
+    }
     if remember(peers, selection, kind, verb) {
         call.write(&selection.backend);
     }
@@ -354,6 +378,7 @@ fn remember<A: Family>(
     (peer.kind, peer.is_connected, peer.has_flow) = (kind, verb == Verb::Connect, false);
     (peer.treatment, peer.by_affinity) = (selection.treatment, selection.choice.by_affinity);
     (peer.frontend_kind, peer.client_kind) = (selection.frontend.kind, selection.client_kind);
-    peer.is_least_connections = selection.is_least_connections();
+    (peer.is_least_connections, peer.is_bound) =
+        (selection.is_least_connections(), selection.is_bound);
     true
 }

@@ -55,6 +55,11 @@ pub(super) fn do_marks_steer() -> bool {
     maps::current_lease().is_some_and(|lease| lease.steering_digest != 0)
 }
 
+#[inline(always)]
+pub(super) fn has_kube_proxy() -> bool {
+    maps::current_lease().is_some_and(|lease| lease.yield_from != 0)
+}
+
 /// Whether new flows are kube-proxy's, because it runs and shunt's agent does not.
 #[inline(always)]
 pub(super) fn yields_to_kube_proxy(context: *mut c_void, now: u32) -> bool {

@@ -10,7 +10,8 @@ use proxy_common::{
 };
 
 use super::{
-    Origin, Outcome, blocks,
+    Origin, Outcome,
+    blocks::{self, Sender},
     claim::{self, Claimed},
     eviction, select, table, tally, way,
 };
@@ -18,7 +19,9 @@ use crate::{
     kernel::{
         Frame, LOOPBACK, Route, counters,
         maps::{self, Table},
-        random, verified_once,
+        random,
+        socket::Sock,
+        verified_once,
     },
     observe,
     packet::Family,
@@ -97,7 +100,9 @@ fn choose<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Result<(), 
         // The socket's address may have lost its route, and only `lo` checks no reply's source.
         scratch.flow.first_device = LOOPBACK;
     }
-    if blocks::are_any::<A>() && scratch.flow.service != ServiceId::NONE {
+    // The rules have seen an alias's frontend too, and not the address that was dialled.
+    let is_hidden = scratch.flow.service != ServiceId::NONE || scratch.opening == Opening::Alias;
+    if blocks::are_any::<A>() && is_hidden {
         note_hook(frame, scratch);
         if is_blocked(scratch, 0) {
             return Err(Refusal::EnforcedRule);
@@ -111,7 +116,9 @@ verified_once! {
     fn choose_backend as shunt_choose_v4, shunt_choose_v6 = |scratch, arrival| {
         let (selection, flow) = (&mut scratch.selection, &mut scratch.flow);
         if scratch.opening == Opening::Alias {
-            flow.backend = selection.dialled;
+            (flow.backend, selection.backend) = (selection.dialled, selection.dialled);
+            (selection.client, selection.dialled) = (flow.client, flow.frontend);
+            selection.frontend_key.protocol = flow.protocol;
             (selection.treatment.masquerade, selection.choice.is_local) = (false, true);
             selection.choice.result = Ok(());
             return true;
@@ -135,13 +142,19 @@ verified_once! {
 fn note_hook<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) {
     let is_routed = way::route_to_backend(frame, scratch, Route::ANY_LENGTH).has_device();
     let exit = if is_routed { scratch.route.device() } else { 0 };
-    let (stage, uid) = match scratch.origin {
-        Origin::Ingress | Origin::Xdp => (Stage::Ingress, 0),
-        Origin::Node => (Stage::OwnEgress, frame.owner()),
-        Origin::Forwarded => (Stage::ForwardedEgress, 0),
+    let (stage, sender) = match scratch.origin {
+        Origin::Ingress | Origin::Xdp => (Stage::Ingress, Sender::default()),
+        Origin::Node => {
+            let (uid, mark) = (
+                frame.owner(),
+                frame.socket().map_or(0, Sock::mark_of_sender),
+            );
+            (Stage::OwnEgress, Sender { uid, mark })
+        }
+        Origin::Forwarded => (Stage::ForwardedEgress, Sender::default()),
     };
     let devices = [maps::routed_as(frame.arrival_device()), exit];
-    blocks::set_hook(&mut scratch.selection, stage, devices, uid);
+    blocks::set_hook(&mut scratch.selection, stage, devices, sender);
 }
 
 verified_once! {
@@ -161,7 +174,7 @@ fn adopt_sockets_choice<A: Family>(scratch: &mut Scratch<A>) -> Result<(), Refus
         way::masquerade(scratch, device)?;
         // Such a flow outlasts its socket unseen, on a port that the next state may give out.
         scratch.claim.wants_random_port |= scratch.flow.protocol == Protocol::Udp;
-    } else {
+    } else if !selection.is_bound {
         take_default_source(flow);
     }
     Ok(())

@@ -28,6 +28,8 @@ pub struct Selection<A> {
     /// Seconds on the monotonic clock.
     pub now: u32,
     pub client: Endpoint<A>,
+    /// For one of the node's own sockets: whether it has chosen its address itself.
+    pub(super) is_bound: bool,
     pub dialled: Endpoint<A>,
     /// Under which `dialled` is a frontend.
     pub(super) frontend_key: FrontendKey<A>,

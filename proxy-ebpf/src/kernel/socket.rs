@@ -10,13 +10,13 @@ use aya_ebpf::{
     btf_maps::SkStorage,
     helpers::generated::{
         bpf_get_current_uid_gid, bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_getsockopt,
-        bpf_set_retval, bpf_sk_lookup_tcp, bpf_sk_release, bpf_sk_storage_get,
+        bpf_set_retval, bpf_sk_fullsock, bpf_sk_lookup_tcp, bpf_sk_release, bpf_sk_storage_get,
     },
     macros::btf_map,
     programs::{SockAddrContext, SockContext},
 };
 use proxy_common::{
-    Address, Endpoint, Ipv4, Ipv6, Protocol,
+    Address, Endpoint, Ipv4, Ipv6, Lease, Protocol,
     socket::{Peer, Peers},
 };
 
@@ -74,6 +74,18 @@ impl Sock {
         self.storage(map, true)
     }
 
+    /// For a packet's socket, under tc. One that stands for a closed connection has no mark.
+    #[inline(always)]
+    pub fn mark_of_sender(self) -> u32 {
+        // SAFETY: the helper takes only a socket, and returns a whole one or null.
+        let whole = unsafe { bpf_sk_fullsock(self.0.cast()) };
+        if whole.is_null() {
+            0
+        } else {
+            load::<MARK>(whole.cast())
+        }
+    }
+
     #[inline(always)]
     fn storage<'a, T>(self, map: *const c_void, makes: bool) -> Option<&'a mut T> {
         let flags = u64::from(makes) * u64::from(BPF_SK_STORAGE_GET_F_CREATE);
@@ -95,7 +107,7 @@ fn peers_map<A: Address>() -> *const c_void {
     }
 }
 
-/// Whether a TCP socket listens on this port of 127.0.0.1, in the network namespace of `context`.
+/// Whether a TCP socket that is not the agent's listens on this port of 127.0.0.1, in the network namespace of `context`.
 #[inline(always)]
 pub fn has_listener(context: *mut c_void, port: u16) -> bool {
     const CURRENT_NAMESPACE: u64 = u64::MAX;
@@ -109,9 +121,10 @@ pub fn has_listener(context: *mut c_void, port: u16) -> bool {
         if socket.is_null() {
             return false;
         }
+        let priority = load::<{ offset_of!(bpf_sock, priority) }>(socket.cast());
         bpf_sk_release(socket.cast());
+        priority != Lease::OWN_LISTENER
     }
-    true
 }
 
 /// A system call that names a peer's address. `WIDE` says that the address has IPv6's form, which
@@ -119,6 +132,7 @@ pub fn has_listener(context: *mut c_void, port: u16) -> bool {
 #[derive(Clone, Copy)]
 pub struct Call<const WIDE: bool>(*mut c_void);
 
+const MARK: usize = offset_of!(bpf_sock, mark);
 const IP4: usize = offset_of!(bpf_sock_addr, user_ip4);
 const IP6: usize = offset_of!(bpf_sock_addr, user_ip6);
 const PORT: usize = offset_of!(bpf_sock_addr, user_port);
@@ -217,10 +231,39 @@ impl<const WIDE: bool> Call<WIDE> {
         source.port = self.source_port();
     }
 
+    /// The address that a datagram is sent from, which the call may name itself. Only `sendmsg` has it,
+    /// and the kernel hands an IPv4-mapped call to IPv4's program.
+    #[inline(always)]
+    pub fn datagrams_source<A: Family>(self) -> A {
+        const AT: usize = offset_of!(bpf_sock_addr, msg_src_ip6);
+        A::from_memory(if !WIDE {
+            [
+                load::<{ offset_of!(bpf_sock_addr, msg_src_ip4) }>(self.0),
+                0,
+                0,
+                0,
+            ]
+        } else if A::IS_IPV6 {
+            [
+                load::<AT>(self.0),
+                load::<{ AT + 4 }>(self.0),
+                load::<{ AT + 8 }>(self.0),
+                load::<{ AT + 12 }>(self.0),
+            ]
+        } else {
+            [0; 4]
+        })
+    }
+
     #[inline(always)]
     pub fn source_port(self) -> u16 {
         let port = |Sock(socket)| load::<{ offset_of!(bpf_sock, src_port) }>(socket);
         (self.socket().map_or(0, port) & 0xffff) as u16
+    }
+
+    #[inline(always)]
+    pub fn mark(self) -> u32 {
+        self.socket().map_or(0, |Sock(socket)| load::<MARK>(socket))
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use nix::unistd::{AccessFlags, access};
 use tracing::warn;
 
 use super::{Effort, Finding, Frontends, Listing, Setup, arrange, contained, firewall};
-use crate::dataplane::has_served;
+use crate::{dataplane::has_served, plan::IpFamily};
 
 const RECORD: &str = "admitted";
 
@@ -38,7 +38,10 @@ impl Gate {
     /// Where no record can be kept, this may be a reboot. Then only kube-proxy makes waiting safe.
     fn can_hold(&self) -> bool {
         let is_writable = |folder: &PathBuf| access(folder, AccessFlags::W_OK).is_ok();
-        self.folder.as_ref().is_some_and(is_writable) || firewall::has_kube_proxys_rules()
+        self.folder.as_ref().is_some_and(is_writable)
+            || [IpFamily::V4, IpFamily::V6]
+                .into_iter()
+                .any(firewall::has_kube_proxys_rules)
     }
 
     /// The findings that keep it shut.

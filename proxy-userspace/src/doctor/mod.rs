@@ -9,9 +9,10 @@ pub(crate) mod firewall;
 mod focus;
 mod frontends;
 pub mod gate;
+pub(crate) mod ipsec;
 mod machine;
 mod network;
-pub(crate) mod policy_routing;
+mod policy_routing;
 mod processes;
 mod proxies;
 mod setup;
@@ -27,6 +28,7 @@ pub use self::{
     command::Doctor,
     finding::{Acknowledgment, Enforced, Finding, Kind},
     frontends::{Frontends, Listing},
+    network::{device_of_ingress_qdisc, is_refusing_route},
     setup::Setup,
 };
 use crate::dataplane::View;

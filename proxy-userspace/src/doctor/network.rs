@@ -8,10 +8,12 @@ use std::{
 
 use anyhow::Context;
 use ipnet::IpNet;
-use nix::{ifaddrs::getifaddrs, net::if_::if_nameindex};
+use nix::{ifaddrs::getifaddrs, libc, net::if_::if_nameindex};
 use rtnetlink::{
     packet_core::NLM_F_DUMP,
-    packet_route::{AddressFamily, RouteNetlinkMessage, link::LinkMessage, route::RouteMessage},
+    packet_route::{
+        AddressFamily, RouteNetlinkMessage, link::LinkMessage, route::RouteMessage, tc::TcMessage,
+    },
 };
 
 use super::{
@@ -82,7 +84,7 @@ pub enum Hop {
     /// On to the next routing rule.
     Throw,
     Nowhere,
-    /// By a routing rule.
+    /// By a route or a routing rule of the type `blackhole`, `unreachable` or `prohibit`.
     Refused,
 }
 
@@ -116,6 +118,8 @@ pub struct Network {
     uplinks: BTreeSet<u32>,
     /// By their ports.
     bridges: HashMap<u32, u32>,
+    /// The devices with an `ingress` qdisc, or their bridges.
+    ingress_only: BTreeSet<u32>,
 }
 
 impl Network {
@@ -131,11 +135,13 @@ impl Network {
             prefix_lengths: BTreeSet::new(),
             uplinks: BTreeSet::new(),
             bridges: HashMap::new(),
+            ingress_only: BTreeSet::new(),
             tables: HashMap::new(),
         };
         network.add_addresses().context("listing the addresses")?;
         network.add_routes().context("listing the routes")?;
         network.add_ports().context("listing the bridges' ports")?;
+        network.add_qdiscs().context("listing the qdiscs")?;
         Ok(network)
     }
 
@@ -204,6 +210,7 @@ impl Network {
             (1, Some(device)) => Hop::Out(device, if has_gateway { digest(gateways) } else { 0 }),
             (2, _) => Hop::Local,
             (9, _) => Hop::Throw,
+            _ if is_refusing_route(message) => Hop::Refused,
             _ => Hop::Nowhere,
         };
         let table = attributes.at(&[TABLE]).and_then(Attributes::array);
@@ -256,8 +263,27 @@ impl Network {
         })
     }
 
+    fn add_qdiscs(&mut self) -> std::io::Result<()> {
+        let request = RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default());
+        tc::exchange(request, NLM_F_DUMP, |message| {
+            let device = device_of_ingress_qdisc(message);
+            (self.ingress_only)
+                .extend(device.map(|it| self.bridges.get(&it).copied().unwrap_or(it)));
+            Ok(())
+        })
+    }
+
+    pub fn ingress_only(&self) -> &BTreeSet<u32> {
+        &self.ingress_only
+    }
+
     pub fn bridge_of(&self, port: u32) -> Option<u32> {
         self.bridges.get(&port).copied()
+    }
+
+    /// Those that have ports.
+    pub fn bridges(&self) -> BTreeSet<u32> {
+        self.bridges.values().copied().collect()
     }
 
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
@@ -292,6 +318,11 @@ impl Network {
     pub fn routes_of(&self, table: u32) -> impl Iterator<Item = (IpNet, Hop)> {
         let routes = self.tables.get(&table).into_iter().flatten();
         routes.map(|(&range, &hop)| (range, hop))
+    }
+
+    pub fn refuses(&self) -> bool {
+        let mut hops = self.tables.values().flat_map(BTreeMap::values);
+        hops.any(|&hop| hop == Hop::Refused)
     }
 
     pub fn holds(&self, address: IpAddr) -> bool {
@@ -408,6 +439,21 @@ impl Network {
             |first| address(self.family, first).is_some_and(|it| self.comes_by(it, device));
         stretches.filter(|&(first, _)| is_its(first)).collect()
     }
+}
+
+/// For the payload of a message about a route.
+pub fn is_refusing_route(message: &[u8]) -> bool {
+    matches!(
+        message.get(7),
+        Some(&(libc::RTN_BLACKHOLE | libc::RTN_UNREACHABLE | libc::RTN_PROHIBIT))
+    )
+}
+
+/// For the payload of a message about a qdisc.
+pub fn device_of_ingress_qdisc(message: &[u8]) -> Option<u32> {
+    let (header, attributes) = message.split_first_chunk::<20>()?;
+    let device = u32::from_ne_bytes(*header[4..].first_chunk()?);
+    (Attributes::new(attributes).at(&[libc::TCA_KIND])?.text()? == "ingress").then_some(device)
 }
 
 /// Each hop of a route begins with its length, two other bytes and its device.

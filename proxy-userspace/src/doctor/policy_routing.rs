@@ -1,30 +1,25 @@
-//! What chooses a packet's way besides the main table: routing rules, and outbound IPsec policies.
+//! What chooses a packet's way besides the main table: routing rules, and IPsec policies.
 //!
-//! The numbers are those of `linux/fib_rules.h` and `linux/xfrm.h`.
+//! The numbers are those of `linux/fib_rules.h`.
 
-use std::{fs, io, net::IpAddr, ops::ControlFlow, ops::RangeInclusive};
+use std::{io, net::IpAddr, ops::RangeInclusive};
 
 use anyhow::Context;
 use ipnet::IpNet;
 use rtnetlink::{
     packet_core::NLM_F_DUMP,
     packet_route::{RouteNetlinkMessage, rule::RuleMessage},
-    sys::{Socket, protocols::NETLINK_XFRM},
 };
 
-use super::firewall::Span;
-use crate::{
-    dataplane::tc,
-    migration::{netlink::exchange, nfnetlink::Attributes},
-    plan::IpFamily,
-};
+use super::{firewall::Span, ipsec::IpsecPolicies};
+use crate::{dataplane::tc, migration::nfnetlink::Attributes, plan::IpFamily};
 
 /// Only shunt's own packets go there.
 pub const OWN_TABLES: RangeInclusive<u32> = 21320..=21329;
 
 pub struct PolicyRouting {
     pub rules: Vec<RoutingRule>,
-    pub ipsec: Vec<IpsecPolicy>,
+    pub ipsec: IpsecPolicies,
 }
 
 #[derive(Clone, Copy, Debug, Default, Hash)]
@@ -65,18 +60,11 @@ pub enum RuleAction {
     Refuse,
 }
 
-#[derive(Debug, Hash)]
-pub struct IpsecPolicy {
-    pub source: IpNet,
-    pub destination: IpNet,
-    pub mark: MarkTest,
-}
-
 impl PolicyRouting {
     pub fn read(family: IpFamily) -> anyhow::Result<Self> {
         Ok(Self {
             rules: rules(family).context("listing the routing rules")?,
-            ipsec: ipsec_policies(family).context("listing the IPsec policies")?,
+            ipsec: IpsecPolicies::read(family).context("listing the IPsec policies")?,
         })
     }
 
@@ -91,26 +79,19 @@ impl PolicyRouting {
     /// The bits of a packet's mark that any of them reads.
     pub fn steering_bits(&self) -> u32 {
         let of_rules = self.rules.iter().map(|rule| rule.mark);
-        let tests = of_rules.chain(self.ipsec.iter().map(|policy| policy.mark));
+        let tests = of_rules.chain(self.ipsec.outbound.iter().map(|policy| policy.mark));
         tests.fold(0, |bits, test| bits | test.mask)
     }
 }
 
-/// Opening its socket would load the module. Once that is in, the kernel's own end is listed.
-pub fn has_ipsec() -> bool {
-    let sockets = fs::read_to_string("/proc/thread-self/net/netlink").unwrap_or_default();
-    let protocol = NETLINK_XFRM.to_string();
-    (sockets.lines()).any(|line| line.split_whitespace().nth(1) == Some(&protocol))
-}
-
-fn address_family(family: IpFamily) -> u8 {
+pub(super) fn address_family(family: IpFamily) -> u8 {
     match family {
         IpFamily::V4 => 2,
         IpFamily::V6 => 10,
     }
 }
 
-fn prefix(family: IpFamily, start: Option<Attributes>, length: u8) -> Option<IpNet> {
+pub(super) fn prefix(family: IpFamily, start: Option<Attributes>, length: u8) -> Option<IpNet> {
     let start: IpAddr = match (start, family) {
         (None, family) => family.unspecified(),
         (Some(start), IpFamily::V4) => start.array::<4>()?.into(),
@@ -119,7 +100,7 @@ fn prefix(family: IpFamily, start: Option<Attributes>, length: u8) -> Option<IpN
     Some(IpNet::new(start, length).ok()?.trunc())
 }
 
-fn word(bytes: &[u8], at: usize) -> Option<u32> {
+pub(super) fn word(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
@@ -203,45 +184,6 @@ fn decode_rule(family: IpFamily, message: &[u8]) -> Option<RoutingRule> {
             2 => RuleAction::Goto(number(GOTO)?),
             3 => RuleAction::Nothing,
             _ => RuleAction::Refuse,
-        },
-    })
-}
-
-fn ipsec_policies(family: IpFamily) -> io::Result<Vec<IpsecPolicy>> {
-    const GET_POLICY: u16 = 0x15;
-    let mut policies = Vec::new();
-    if has_ipsec() {
-        let socket = Socket::new(NETLINK_XFRM)?;
-        exchange(&socket, GET_POLICY, NLM_F_DUMP, &[], |policy| {
-            policies.extend(decode_policy(family, policy));
-            ControlFlow::Continue(())
-        })?;
-    }
-    Ok(policies)
-}
-
-/// Reads the kernel's `xfrm_userpolicy_info`, and the attributes after it.
-fn decode_policy(family: IpFamily, message: &[u8]) -> Option<IpsecPolicy> {
-    const FAMILY: usize = 40;
-    const DIRECTION: usize = 160;
-    const OUT: u8 = 1;
-    const MARK: u16 = 21;
-    let (info, attributes) = message.split_first_chunk::<168>()?;
-    let its_family = u16::from_ne_bytes([info[FAMILY], info[FAMILY + 1]]);
-    if info[DIRECTION] != OUT || its_family != u16::from(address_family(family)) {
-        return None;
-    }
-    let range = |start: usize, length: usize| {
-        prefix(family, Some(Attributes::new(&info[start..])), info[length])
-    };
-    let mark = Attributes::new(attributes).at(&[MARK]);
-    let part = |at| mark.and_then(|it| word(it.bytes(), at)).unwrap_or(0);
-    Some(IpsecPolicy {
-        destination: range(0, 42)?,
-        source: range(16, 43)?,
-        mark: MarkTest {
-            value: part(0),
-            mask: part(4),
         },
     })
 }

@@ -11,7 +11,8 @@ use super::{Acknowledgment, focus::Focus};
 use crate::{
     cli::Options,
     dataplane::{
-        FamilySettings, MapFolder, RangeTrie, Table, family_map, probing_supported, socket_hooks,
+        FamilySettings, MapFolder, RangeTrie, Table, family_map, has_tcx, probing_supported,
+        socket_hooks,
     },
     model::{Node, ProxyMode},
     node::{NodePortAddresses, PodDetection},
@@ -27,6 +28,8 @@ pub struct Setup {
     pub probing: Probing,
     /// If not, all of the node's own flows are caught at egress.
     pub translates_sockets: bool,
+    /// If so, the flows of a pod whose device has an `ingress` qdisc are caught at egress.
+    pub is_classic: bool,
     pub masquerade_all: bool,
     pub node_ports: RangeInclusive<u16>,
     /// Empty for everyone.
@@ -52,6 +55,7 @@ impl Setup {
             mark: config.mark,
             probing: probing_supported(),
             translates_sockets: socket_hooks::find_cgroup().is_ok(),
+            is_classic: config.classic_tc || !has_tcx().unwrap_or(false),
             masquerade_all: config.masquerade_all,
             node_ports: options.doctor.node_ports.clone(),
             node_port_clients: config.node_port_clients,

@@ -10,7 +10,9 @@ use hyper::Request;
 use kube::{Client, Config};
 use tokio::time::timeout;
 
-use crate::{cli::configuration::METRICS_PORT, plan::IpFamily};
+use crate::{
+    cli::configuration::METRICS_PORT, doctor::firewall::has_kube_proxys_rules, plan::IpFamily,
+};
 
 const LAST_SYNC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -38,7 +40,7 @@ impl KubeProxy {
             Ok(page) => page,
             Err(error) => self.usual.read().await.or(Err(error))?,
         };
-        check(&page, families)
+        check(&page, families, has_kube_proxys_rules)
     }
 }
 
@@ -70,20 +72,23 @@ impl MetricsPort {
     }
 }
 
-fn check(page: &str, families: &[IpFamily]) -> anyhow::Result<()> {
+fn check(page: &str, families: &[IpFamily], has_rules: fn(IpFamily) -> bool) -> anyhow::Result<()> {
     let series = page.lines().filter_map(|line| line.strip_prefix(LAST_SYNC));
     let synced: Vec<_> = (series.filter_map(|series| series.rsplit_once(' ')))
         .filter(|(_, time)| time.parse().is_ok_and(|time: f64| time > 0.0))
         .map(|(labels, _)| labels)
         .collect();
     ensure!(!synced.is_empty(), "it has written no rules yet");
-    for family in families {
+    for &family in families {
         let name = match family {
             IpFamily::V4 => "IPv4",
             IpFamily::V6 => "IPv6",
         };
-        // Older versions have one series for both families.
-        let covers = |labels: &&str| labels.is_empty() || labels.contains(name);
+        // Older versions have one series, which the first family to sync sets for both.
+        let covers = |labels: &&str| match *labels {
+            "" => families.len() == 1 || has_rules(family),
+            labels => labels.contains(name),
+        };
         ensure!(
             synced.iter().any(covers),
             "it has written no {name} rules yet"
@@ -100,11 +105,16 @@ mod tests {
     fn every_family_in_use_must_have_synced() {
         let outcome = |series: &[&str], families: &[IpFamily]| {
             let lines: Vec<_> = series.iter().map(|it| [LAST_SYNC, it].concat()).collect();
-            check(&lines.join("\n"), families).map_err(|error| error.to_string())
+            check(&lines.join("\n"), families, |family| family == IpFamily::V4)
+                .map_err(|error| error.to_string())
         };
         let (both, v4) = ([IpFamily::V4, IpFamily::V6], "{ip_family=\"IPv4\"} 1.7e+09");
         assert_eq!(outcome(&[v4], &both[..1]), Ok(()));
-        assert_eq!(outcome(&[" 1.7e+09"], &both), Ok(()));
+        assert_eq!(outcome(&[" 1.7e+09"], &both[..1]), Ok(()));
+        assert_eq!(
+            outcome(&[" 1.7e+09"], &both),
+            Err("it has written no IPv6 rules yet".into())
+        );
         assert_eq!(
             outcome(&[v4, "{ip_family=\"IPv6\"} 0"], &both),
             Err("it has written no IPv6 rules yet".into())

@@ -53,7 +53,7 @@ impl Layout {
                 Kind::Veth if device.lower.is_none() => Facing::Pod,
                 _ => Facing::Other,
             };
-            let mac = topology.devices.get(&routed_as).unwrap_or(device).mac;
+            let routed = topology.devices.get(&routed_as).unwrap_or(device);
             let (source_v4, source_v6) = (sources.best(routed_as), sources.best(routed_as));
             // Netfilter, and so kube-proxy, sees a bridge's packets come in by the bridge.
             let brings_pods = match &config.pods {
@@ -67,13 +67,13 @@ impl Layout {
                     source_v6,
                     source_v4,
                     routed_as,
-                    mac,
+                    mac: routed.mac,
                     facing,
                     xdp: false,
                     brings_pods,
                     needs_route: device.is_ip_tunnel,
                     hooks: Hooks::Incomplete,
-                    padding: 0,
+                    bridge_filters: routed.filters,
                     mtu: device.mtu,
                 },
             );
@@ -261,6 +261,7 @@ mod tests {
                 mtu: 1500,
                 carrier_losses: 0,
                 takes_any_source: false,
+                filters: proxy_common::Families::default(),
                 is_ip_tunnel: false,
                 master,
                 lower,

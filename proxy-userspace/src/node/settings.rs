@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Context;
 use ipnet::IpNet;
-use proxy_common::{Address, PodTest, PortPool, Probing, Settings};
+use proxy_common::{Address, BridgeNetfilter, PodTest, PortPool, Probing, Settings};
 use zerocopy::TryFromBytes;
 
 use super::{NodeConfig, NodeObject, PodDetection};
@@ -57,7 +57,7 @@ impl Facts<'_> {
             ipsec: self.ipsec_policies > 0,
             like_iptables: config.like_iptables,
             probing: self.probing,
-            bridge_netfilter: has_bridge_netfilter::<A>(),
+            bridge_netfilter: bridge_netfilter::<A>(),
             default_source: (self.default_sources.iter().copied())
                 .find_map(A::from_ip)
                 .unwrap_or(A::UNSPECIFIED),
@@ -68,10 +68,13 @@ impl Facts<'_> {
 }
 
 /// The setting is there only while `br_netfilter` is loaded.
-fn has_bridge_netfilter<A: Address>() -> bool {
+fn bridge_netfilter<A: Address>() -> BridgeNetfilter {
     let tables = if A::IS_IPV6 { "ip6tables" } else { "iptables" };
-    fs::read_to_string(format!("/proc/sys/net/bridge/bridge-nf-call-{tables}"))
-        .is_ok_and(|setting| setting.trim() != "0")
+    match fs::read_to_string(format!("/proc/sys/net/bridge/bridge-nf-call-{tables}")) {
+        Err(_) => BridgeNetfilter::Absent,
+        Ok(setting) if setting.trim() == "0" => BridgeNetfilter::ByBridge,
+        Ok(_) => BridgeNetfilter::All,
+    }
 }
 
 fn by_range<A: Address>(ranges: &[IpNet]) -> (PodTest, A, A) {

@@ -5,13 +5,13 @@ use std::{
     net::IpAddr,
 };
 
-use proxy_common::Mac;
+use proxy_common::{Families, Mac};
 use rtnetlink::packet_route::{
     AddressFamily,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
     link::{
-        AfSpecInet, AfSpecUnspec, InfoKind, InfoPortKind, LinkAttribute, LinkFlags, LinkInfo,
-        LinkLayerType, LinkMessage,
+        AfSpecInet, AfSpecUnspec, InfoBridge, InfoData, InfoKind, InfoPortKind, LinkAttribute,
+        LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
     },
     route::{RouteAttribute, RouteHeader, RouteMessage, RouteType},
     tc::{TcHandle, TcMessage},
@@ -48,6 +48,8 @@ pub struct NetDevice {
     pub carrier_losses: u32,
     /// Whether IPv4 packets may come in here from any routable source, the node's own included.
     pub takes_any_source: bool,
+    /// For a bridge: the families in which it shows frames to netfilter, whatever the sysctls say.
+    pub filters: Families,
     pub master: Option<Master>,
     /// The device that this one is stacked on or paired with, if that is in our namespace.
     pub lower: Option<u32>,
@@ -220,6 +222,7 @@ impl NetDevice {
             mtu: 0,
             carrier_losses: 0,
             takes_any_source: false,
+            filters: Families::default(),
         };
         let is_lower_elsewhere = attributes
             .iter()
@@ -247,6 +250,13 @@ impl NetDevice {
                     for info in infos {
                         match info {
                             LinkInfo::Kind(kind) => device.kind = Kind::of(kind, framing),
+                            LinkInfo::Data(InfoData::Bridge(options)) => {
+                                let is_on = |option| options.contains(&option);
+                                device.filters = Families::new(
+                                    is_on(InfoBridge::NfCallIpTables(true)),
+                                    is_on(InfoBridge::NfCallIp6Tables(true)),
+                                );
+                            }
                             LinkInfo::PortKind(InfoPortKind::Bridge) => {
                                 device.master = master.map(Master::Bridge);
                             }

@@ -1,7 +1,7 @@
 //! A socket is told the frontend that it dialled, never the backend.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use shunt_lab::cases::check_all;
@@ -11,6 +11,7 @@ use super::{receive, udp_socket};
 use crate::support::{Backend, Client, Dial, Frontend, PORT, Stage};
 
 tests!(the_peer_is_the_frontend: plain, kube_proxy => check);
+tests!(an_answer_to_a_frontends_address_is_no_request: plain, kube_proxy => check_answer);
 
 /// The family of a socket, and of the packets that it sends.
 #[derive(Clone, Copy, Debug)]
@@ -122,4 +123,22 @@ fn check_unconnected(stage: &Stage, addressing: Addressing) -> Result<()> {
         destinations.reverse();
     }
     Ok(())
+}
+
+/// NTP and SIP have one port at both ends, and a peer's address may be a Service's externalIP.
+fn check_answer(proxy: Proxy) -> Result<()> {
+    Stage::run(Network::Routed, proxy, |stage| {
+        let (peer, node) = (&stage.lab.outside, &stage.node.host);
+        let mut service = stage.service(Backend::LocalPod).clone();
+        service.external_ip = Some(peer.address);
+        stage.lab.apply([&service])?;
+        let _agent = stage.serve(proxy, &Dial::those(|dial| dial.client == Client::Node))?;
+        check_all(Family::ALL, |&family| {
+            let frontend = SocketAddr::new(peer.address[family], service.ports[0].number);
+            let socket = peer.enter(|| Ok(UdpSocket::bind(frontend)?))?;
+            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.send_to(b"who\n", (node.address[family], PORT))?;
+            expect_from(&stage, Backend::LocalHost, &receive(&socket)?.0)
+        })
+    })
 }

@@ -71,6 +71,8 @@ pub struct Stage<'a> {
     pub datagram_bytes: usize,
     /// The device that the node's sockets are bound to.
     pub bound_device: Option<&'static str>,
+    /// The mark of [`Client::User`]'s sockets.
+    pub users_mark: u32,
     pods: [Host; 2],
     /// In the order of [`Backend::ALL`].
     targets: Vec<(Host, Service)>,
@@ -119,6 +121,7 @@ impl<'a> Stage<'a> {
             node,
             datagram_bytes: 0,
             bound_device: None,
+            users_mark: 0,
             pods,
             targets: targets.into(),
             servers: servers.into(),
@@ -220,8 +223,10 @@ impl<'a> Stage<'a> {
                 destination: self.destination(dial),
             };
             let request = format!("!{number}\n");
+            let is_user = dial.client == Client::User;
             let options = ProbeOptions {
-                user: if dial.client == Client::User { USER } else { 0 },
+                user: if is_user { USER } else { 0 },
+                mark: if is_user { self.users_mark } else { 0 },
                 device: self.bound_device.filter(|_| dial.client.is_node()),
                 datagram: Some(format!("{request:0$}", self.datagram_bytes).into()),
             };

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use shunt_lab::cases::{Clients, Dial, OpenFlow, check_all, expect_backend, pod_server};
 use shunt_lab::{
-    Agent, Host, Lab, Network, Node, Process, Protocol, Proxy, Server, Service, Source, eventually,
-    paths,
+    Agent, Host, Lab, Metrics, Network, Node, Process, Protocol, Proxy, Server, Service, Source,
+    eventually, paths,
 };
 
 struct Stage<'a> {
@@ -64,6 +64,10 @@ impl Stage<'_> {
 
     fn start_kube_proxy(&self, mode: Proxy) -> Result<Process> {
         let kube_proxy = self.spawn(mode, &[])?;
+        // A SYN ahead of its rules would leave a conntrack entry without NAT, for a later one to meet.
+        eventually("kube-proxy has synced", || {
+            Metrics::fetch(&self.node.host)?.expect_kube_proxy_synced()
+        })?;
         self.clients.wait_for(&self.service, &self.far)?;
         Ok(kube_proxy)
     }

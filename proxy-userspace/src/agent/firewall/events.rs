@@ -17,7 +17,7 @@ use rtnetlink::{
 use crate::{
     doctor::{
         firewall::{has_nftables, is_kube_proxys, proves_kube_proxy, reads_translation},
-        policy_routing::has_ipsec,
+        ipsec::has_ipsec,
     },
     migration::nfnetlink::Attributes,
 };
@@ -44,7 +44,8 @@ impl Events {
     }
 
     pub fn of_routing() -> Self {
-        const GROUPS: [u32; 7] = [
+        const GROUPS: [u32; 8] = [
+            libc::RTNLGRP_TC,
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
             libc::RTNLGRP_IPV6_IFADDR,

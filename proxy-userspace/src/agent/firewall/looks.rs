@@ -24,8 +24,9 @@ use crate::{
     agent::heap,
     dataplane::{Pins, write_blocks},
     doctor::{
-        Setup,
+        Setup, device_of_ingress_qdisc,
         firewall::{Assessment, Dependence, assess},
+        is_refusing_route,
     },
     plan::IpFamily,
     repair::{metered, rest},
@@ -140,11 +141,20 @@ impl Looks {
         }
     }
 
-    /// Of an event about devices, addresses, routes or routing rules.
+    /// Of an event about devices, qdiscs, addresses, routes or routing rules.
     fn need_of(&self, event: Event) -> Need {
-        match event.map(|(kind, _)| kind) {
-            None | Some(libc::RTM_NEWRULE | libc::RTM_DELRULE) => Need::Urgent,
-            Some(libc::RTM_NEWLINK | libc::RTM_DELLINK)
+        match event {
+            None | Some((libc::RTM_NEWRULE | libc::RTM_DELRULE, _)) => Need::Urgent,
+            Some((libc::RTM_NEWROUTE | libc::RTM_DELROUTE, route)) if is_refusing_route(route) => {
+                Need::Urgent
+            }
+            Some((libc::RTM_NEWQDISC, qdisc))
+                if self.setup.is_classic && device_of_ingress_qdisc(qdisc).is_some() =>
+            {
+                Need::Urgent
+            }
+            Some((libc::RTM_NEWQDISC..=libc::RTM_GETACTION, _)) => Need::None,
+            Some((libc::RTM_NEWLINK | libc::RTM_DELLINK, _))
                 if self.last.dependence == Dependence::Devices =>
             {
                 Need::Urgent

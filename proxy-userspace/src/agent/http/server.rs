@@ -18,6 +18,7 @@ use hyper::{
 };
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use nix::sys::socket::{setsockopt, sockopt};
+use proxy_common::Lease;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket},
@@ -77,6 +78,11 @@ pub fn listen(mut address: SocketAddr, wildcard: Wildcard) -> io::Result<TcpList
     socket.set_send_buffer_size(BUFFER_BYTES.into())?;
     let milliseconds = LAST_ORDERS.as_millis().try_into().unwrap_or(u32::MAX);
     setsockopt(&socket, sockopt::TcpUserTimeout, &milliseconds)?;
+    setsockopt(
+        &socket,
+        sockopt::Priority,
+        &Lease::OWN_LISTENER.cast_signed(),
+    )?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }

@@ -99,8 +99,8 @@ impl Assessment {
         }
         let (mut diagram, mut chains) = (Vec::new(), Vec::new());
         chains.extend(firewall.tables.iter().flat_map(|it| it.chains.keys()));
-        if can_interfere(&firewall, &routing) {
-            let network = Network::read(family, &[])?;
+        let network = Network::read(family, &[])?;
+        if can_interfere(&firewall, &network, &routing) {
             let scene = Scene::new(setup, &firewall, &network, &routing);
             let made = enforce::diagram(&scene);
             chains.retain(|chain| !scene.is_skipped(chain));
@@ -129,7 +129,7 @@ fn hash_steering(firewall: &Firewall, routing: &PolicyRouting, hasher: &mut Defa
     for rule in routing.rules.iter().filter(|it| it.mark.mask != 0) {
         rule.hash(hasher);
     }
-    for policy in routing.ipsec.iter().filter(|it| it.mark.mask != 0) {
+    for policy in routing.ipsec.outbound.iter().filter(|it| it.mark.mask != 0) {
         policy.hash(hasher);
     }
     let bits = u128::from(routing.steering_bits());

@@ -14,7 +14,7 @@ use super::{
     rules::Verdict,
     space::{Party, Space, Unknown, Variable},
     steering::Steering,
-    walk::{Course, Effect, Fates, Proxy, Traffic},
+    walk::{Course, Effect, Fates, Proxy, Summaries, Traffic},
 };
 use crate::doctor::network::span;
 
@@ -33,6 +33,10 @@ pub struct Comparison<'a> {
     pub shunt: Fates<'a>,
     /// The flows that both let pass, by different ways.
     pub astray: Bdd,
+    /// The flows that IPsec would send through another tunnel than under kube-proxy.
+    pub wrongly_encrypted: Bdd,
+    /// Those that its inbound policies keep from working.
+    pub decrypted: Bdd,
     /// The facts of all flows that shunt must not translate there.
     pub blocked: Bdd,
     /// What looking into could narrow the answer.
@@ -73,9 +77,21 @@ impl<'a> Comparison<'a> {
             space: &space,
             traffic,
             expanded,
+            always_caught: space.among(
+                Variable::IN_DEVICE,
+                scene.caught_entrances().map(|it| (it.into(), it.into())),
+            ),
             summaries: RefCell::default(),
         };
-        let flows = domain(scene, &space, traffic);
+        let steering = Steering {
+            space: &space,
+            routing: scene.routing,
+        };
+        let mut flows = domain(scene, &space, traffic);
+        // Any other pod's flows are caught only until an agent runs.
+        if (traffic, aim) == (Traffic::Service(Stage::ForwardedEgress), Aim::Everything) {
+            flows = space.and(flows, course.always_caught);
+        }
         let kube_proxy = course.walk(Proxy::KubeProxy, flows);
         // A socket that is not translated gets a second chance at egress, where rules see the frontend.
         let is_socket = traffic == Traffic::Service(Stage::Socket);
@@ -93,10 +109,6 @@ impl<'a> Comparison<'a> {
             },
         );
 
-        let steering = Steering {
-            space: &space,
-            routing: scene.routing,
-        };
         let ways = steering.astray(traffic, &kube_proxy, &shunt);
         let legs = || (0..3).map(|leg| (kube_proxy.passed[leg], shunt.passed[leg], ways[leg]));
         let astray =
@@ -111,7 +123,22 @@ impl<'a> Comparison<'a> {
                     space.minus(before, space.or(now, space.plainly(now)))
                 }));
         }
+        let mark = &kube_proxy.marks[0];
+        // What egress catches has been admitted by its frontend, and is masqueraded before it is encrypted.
+        let [wrongly_encrypted, wrongly_admitted] = match traffic {
+            Traffic::Service(Stage::Ingress) => [
+                steering.wrongly_encrypted(mark),
+                steering.wrongly_admitted(mark),
+            ],
+            Traffic::Service(Stage::Socket) => [steering.wrongly_encrypted(mark), Bdd::NONE],
+            _ => [Bdd::NONE; 2],
+        };
+        let mut decrypted = wrongly_admitted;
+        if (traffic, aim) == (Traffic::Service(Stage::Ingress), Aim::Everything) {
+            decrypted = space.or(decrypted, steering.decrypted(mark));
+        }
         let wrong = space.any([
+            space.and(flows, space.or(wrongly_encrypted, wrongly_admitted)),
             opened,
             astray,
             space.minus(diverted, diverted_before),
@@ -126,35 +153,47 @@ impl<'a> Comparison<'a> {
         if !is_socket {
             in_doubt = space.and(in_doubt, space.possibly(working));
         }
-        let summaries = course.summaries.into_inner();
-        let deciding = [working, wrong, cut].map(|it| space.and(it, in_doubt));
-        let places: HashSet<_> = deciding
-            .into_iter()
-            .flat_map(|it| space.support(it))
-            .collect();
-        let vague = places.into_iter().filter_map(|place| {
-            space.unknown_at(place).filter(|unknown| match unknown {
-                Unknown::Doubt => false,
-                Unknown::Set(_) => true,
-                Unknown::Chain(_) => {
-                    !traffic.is_caught_at_egress() && summaries.is_one_sided(space.variable(place))
-                }
-            })
-        });
+        let vague = vague(
+            &space,
+            &course.summaries.into_inner(),
+            in_doubt,
+            [working, wrong, cut],
+        );
         let mut blocked = space.possibly(wrong);
         // Rules read a socket's owner, who need not be the user that the programs see connect it.
         if is_socket {
             blocked = space.for_any(Variable::UID, blocked);
         }
         Self {
-            vague: vague.collect(),
-            blocked,
             space,
             kube_proxy,
             shunt,
             astray,
+            wrongly_encrypted,
+            decrypted,
+            blocked,
+            vague,
         }
     }
+}
+
+/// The sets and chains that decide whether a flow `in_doubt` is in one of `answers`.
+fn vague(
+    space: &Space,
+    summaries: &Summaries,
+    in_doubt: Bdd,
+    answers: [Bdd; 3],
+) -> HashSet<Unknown> {
+    let one_sided = summaries.one_sided(space, in_doubt);
+    let places = (answers.into_iter()).flat_map(|it| space.support(space.and(it, in_doubt)));
+    let unknowns = places.filter_map(|place| {
+        space.unknown_at(place).filter(|unknown| match unknown {
+            Unknown::Doubt | Unknown::Trusted => false,
+            Unknown::Set(_) => true,
+            Unknown::Chain(_) => one_sided.contains(&space.variable(place)),
+        })
+    });
+    unknowns.collect()
 }
 
 fn domain(scene: &Scene, space: &Space, traffic: Traffic) -> Bdd {
@@ -166,7 +205,12 @@ fn domain(scene: &Scene, space: &Space, traffic: Traffic) -> Bdd {
     if traffic != Traffic::Encrypted {
         return flows;
     }
-    let peers = scene.routing.ipsec.iter().map(|it| span(it.destination));
+    let peers = scene
+        .routing
+        .ipsec
+        .outbound
+        .iter()
+        .map(|it| span(it.destination));
     space.all([
         flows,
         space.flag(Variable::MASQUERADES),

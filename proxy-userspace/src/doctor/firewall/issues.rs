@@ -30,9 +30,17 @@ pub enum Problem {
 }
 
 #[derive(Clone, Copy)]
+pub enum Cause<'a> {
+    Rule(Problem, Event<'a>),
+    /// IPsec's outbound policies tell the real client from the node that masquerades it.
+    Encryption,
+    /// Its inbound policies cover the frontend or the backend.
+    Decryption,
+}
+
+#[derive(Clone, Copy)]
 pub struct Issue<'a> {
-    pub problem: Problem,
-    pub event: Event<'a>,
+    pub cause: Cause<'a>,
     /// Their facts.
     pub flows: Bdd,
     /// If not, it rests on a rule that is not there, or on a doubt.
@@ -44,10 +52,13 @@ struct Issues<'a>(Vec<Issue<'a>>);
 
 impl<'a> Issues<'a> {
     fn add(&mut self, problem: Problem, event: &Event<'a>, flows: Bdd, is_certain: bool) {
+        self.add_of(&Cause::Rule(problem, *event), flows, is_certain);
+    }
+
+    fn add_of(&mut self, &cause: &Cause<'a>, flows: Bdd, is_certain: bool) {
         if !flows.is_empty() {
             self.0.push(Issue {
-                problem,
-                event: *event,
+                cause,
                 flows,
                 is_certain,
             });
@@ -186,9 +197,20 @@ pub fn against_passing<'a>(
             let flows = space.and(space.possibly(event.flows), comparison.blocked);
             issues.add(Problem::Displaced, event, flows, true);
         }
-        let both = space.minus(space.and(passing, still), comparison.astray);
+        let elsewhere = space.any([
+            comparison.astray,
+            comparison.wrongly_encrypted,
+            comparison.decrypted,
+        ]);
+        let both = space.minus(space.and(passing, still), elsewhere);
         issues.add_blocks(comparison, space.possibly(both), Problem::Overblocked);
         issues.add_strays(comparison, passing);
+        for (cause, flows) in [
+            (Cause::Encryption, comparison.wrongly_encrypted),
+            (Cause::Decryption, comparison.decrypted),
+        ] {
+            issues.add_of(&cause, space.possibly(space.and(flows, passing)), true);
+        }
     }
     issues.0
 }

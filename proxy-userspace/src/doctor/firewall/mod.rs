@@ -17,6 +17,7 @@ mod rules;
 mod space;
 mod steering;
 mod survey;
+mod tunnels;
 mod walk;
 
 use std::{cell::RefCell, collections::HashSet};
@@ -32,6 +33,7 @@ pub use self::{
 };
 use self::{
     compare::{Aim, compare},
+    issues::Cause,
     read::Ledger,
     rules::{DNAT_PRIORITY, Field, Firewall, Hook, Rule},
     space::Device,
@@ -73,16 +75,24 @@ impl<'a> Scene<'a> {
         }
     }
 
+    /// The entrances of the pods whose flows are caught at egress even while an agent runs.
+    fn caught_entrances(&self) -> impl Iterator<Item = u32> {
+        let devices = self.network.ingress_only().iter().copied();
+        devices.filter(|_| self.setup.is_classic)
+    }
+
     fn is_skipped(&self, chain: &str) -> bool {
         self.summarized.borrow().contains(chain) && !self.walked.borrow().contains(chain)
     }
 }
 
 /// If not, both proxies pass every flow by the same way.
-fn can_interfere(firewall: &Firewall, routing: &PolicyRouting) -> bool {
+fn can_interfere(firewall: &Firewall, network: &Network, routing: &PolicyRouting) -> bool {
     let mut bases = firewall.bases();
     routing.steering_bits() != 0
         || routing.refuses()
+        || network.refuses()
+        || !(routing.ipsec.outbound.is_empty() && routing.ipsec.inbound.is_empty())
         || bases.any(|(table, base)| {
             base.drops || (base.turn() == DNAT_PRIORITY && !table.rules(&base.name).is_empty())
         })
@@ -135,12 +145,12 @@ pub fn examine(
             let name = language.name();
             examined.cannot_read(name, &format!("The rules of {name}"), &error);
         }
-        if firewall.tables.is_empty() || !setup.uses(family) {
+        if !setup.uses(family) {
             continue;
         }
         let network = Network::read(family, &setup.pod_ranges);
         match network.and_then(|network| Ok((network, PolicyRouting::read(family)?))) {
-            Ok((network, routing)) if can_interfere(&firewall, &routing) => {
+            Ok((network, routing)) if can_interfere(&firewall, &network, &routing) => {
                 let scene = Scene::new(setup, &firewall, &network, &routing);
                 let surveyed = examined.survey(&scene, frontends, question);
                 if let Err(error) =
@@ -178,7 +188,11 @@ impl Examined {
             Question::Enforced => kinds.push(Traffic::Service(Stage::ForwardedEgress)),
             Question::Findings => {
                 kinds.extend([Traffic::HealthCheck, Traffic::Direct]);
-                kinds.extend((!scene.routing.ipsec.is_empty()).then_some(Traffic::Encrypted));
+                if scene.caught_entrances().next().is_some() {
+                    kinds.push(Traffic::Service(Stage::ForwardedEgress));
+                }
+                let encrypts = !scene.routing.ipsec.outbound.is_empty();
+                kinds.extend(encrypts.then_some(Traffic::Encrypted));
             }
         }
         let sockets = compare(scene, Traffic::Service(Stage::Socket), Aim::Blocks)?;
@@ -209,12 +223,13 @@ impl Examined {
                         self.findings
                             .push(report::finding(scene, &comparison, &issue, &example));
                     }
-                    Question::Enforced
-                        if reported.insert(report::fingerprint(issue.event.site)) =>
-                    {
-                        self.enforced.push(report::enforced(&issue, &example));
+                    Question::Enforced => {
+                        if let Cause::Rule(_, event) = &issue.cause
+                            && reported.insert(report::fingerprint(&issue.cause))
+                        {
+                            self.enforced.push(report::enforced(event, &example));
+                        }
                     }
-                    Question::Enforced => {}
                 }
             }
         }
@@ -222,9 +237,7 @@ impl Examined {
     }
 }
 
-pub fn has_kube_proxys_rules() -> bool {
-    [IpFamily::V4, IpFamily::V6].into_iter().any(|family| {
-        let (firewall, _) = read::read(family, Effort::Frugal, &Ledger::default());
-        !firewall.kube_proxy.is_empty()
-    })
+pub fn has_kube_proxys_rules(family: IpFamily) -> bool {
+    let (firewall, _) = read::read(family, Effort::Frugal, &Ledger::default());
+    !firewall.kube_proxy.is_empty()
 }

@@ -29,7 +29,7 @@ enum Packets {
     Replies,
     Probes,
     Encrypted,
-    /// The node's own.
+    /// Those that are caught at egress.
     ToFrontend(Protocol, SocketAddr),
     ToPort(u16),
     Translated {
@@ -51,7 +51,7 @@ impl Wanted {
             (Leg::Probe, _) => Packets::Probes,
             (_, Traffic::Encrypted) => Packets::Encrypted,
             (_, Traffic::HealthCheck | Traffic::Direct) => Packets::ToPort(example.frontend.port()),
-            _ if example.origin == Origin::Node => {
+            _ if example.origin == Origin::Node || example.traffic.is_caught_at_egress() => {
                 Packets::ToFrontend(example.protocol, example.frontend)
             }
             _ => {
@@ -87,7 +87,7 @@ impl Wanted {
             Packets::Replies => "Accept replies".into(),
             Packets::Probes => "Accept the mark of shunt's probes".into(),
             Packets::Encrypted => "Accept what comes in by shunt0".into(),
-            Packets::ToFrontend(..) => "Accept each frontend that the node dials".into(),
+            Packets::ToFrontend(..) => "Accept each frontend that such a client dials".into(),
             Packets::ToPort(_) => "Accept each port that is needed".into(),
             Packets::Translated { is_set: true, .. } => {
                 "Accept the mark that shunt gives to requests".into()

@@ -7,7 +7,7 @@ use proxy_common::{blocks::Stage, probe};
 use super::{
     Scene,
     compare::Comparison,
-    issues::{Issue, Problem},
+    issues::{Cause, Issue, Problem},
     remedy::{self, Wanted},
     rules::is_kube_proxys,
     survey::{Evidence, Example, Origin},
@@ -24,11 +24,57 @@ pub fn finding(
     issue: &Issue,
     example: &Example,
 ) -> Finding {
-    let (event, traffic) = (&issue.event, describe(example));
+    let finding = match &issue.cause {
+        Cause::Rule(problem, event) => {
+            let detail = format!("{:08x}", fingerprint(&issue.cause));
+            of_rule(scene, comparison, (*problem, event), &detail, example)
+        }
+        Cause::Encryption => of_encryption(scene, example),
+        Cause::Decryption => of_decryption(example),
+    };
+    finding.stopping_if(issue.is_certain && example.evidence == Evidence::Real)
+}
+
+fn of_decryption(example: &Example) -> Finding {
+    Finding::about(
+        Kind::FirewallDrops,
+        "ipsec",
+        format!(
+            "An inbound IPsec policy covers {}, or their backend, {}. Under kube-proxy the policies see the frontend in both directions, and under shunt the backend, so these fail.",
+            describe(example),
+            example.backend
+        ),
+        "Give that tunnel an xfrm device, by `if_id` in its policies and states, and route its clients there.",
+    )
+}
+
+fn of_encryption(scene: &Scene, example: &Example) -> Finding {
+    let (network, backend) = (scene.network, example.backend.ip());
+    let source = network.source_on(network.route(backend).map_or(0, |it| it.index));
+    let source = source.map_or("the node's address".into(), |it| it.to_string());
+    Finding::about(
+        Kind::FirewallDiverts,
+        "ipsec",
+        format!(
+            "An IPsec policy covers {}, on their way to {backend}. Under kube-proxy it does not meet them, since they are masqueraded as {source} first. So shunt blocks them, rather than send them another way.",
+            describe(example)
+        ),
+        format!("Have the same tunnel cover what goes from {source} to the backends."),
+    )
+}
+
+fn of_rule(
+    scene: &Scene,
+    comparison: &Comparison,
+    (problem, event): (Problem, &Event),
+    detail: &str,
+    example: &Example,
+) -> Finding {
+    let traffic = describe(example);
     let (site, subject) = (event.site, subject(event.site));
     let at = |kind, problem: String, remedy: &str| Finding {
         rule: Some(name(site)),
-        ..Finding::about(kind, &format!("{:08x}", fingerprint(site)), problem, remedy)
+        ..Finding::about(kind, detail, problem, remedy)
     };
     let with_accept = |kind, problem| {
         let wanted = Wanted::of(scene.setup, &comparison.space, event, example);
@@ -38,7 +84,7 @@ pub fn finding(
             ..at(kind, problem, &remedy)
         }
     };
-    let finding = match (issue.problem, event.effect) {
+    match (problem, event.effect) {
         (Problem::Cut, Effect::SpoilsProbe) => at(
             Kind::FirewallDrops,
             format!(
@@ -110,12 +156,11 @@ pub fn finding(
             ),
             "Publish that server by a hostPort or in the host's network, or give its Service the label service.kubernetes.io/service-proxy-name and a proxy of its own.",
         ),
-    };
-    finding.stopping_if(issue.is_certain && example.evidence == Evidence::Real)
+    }
 }
 
-pub fn enforced(issue: &Issue, example: &Example) -> Enforced {
-    let (event, traffic) = (&issue.event, describe(example));
+pub fn enforced(event: &Event, example: &Example) -> Enforced {
+    let traffic = describe(example);
     let verb = match (event.effect, event.leg) {
         (Effect::Marks(_), _) => "steers",
         (Effect::Untracks, _) => "leaves untranslated",
@@ -126,7 +171,9 @@ pub fn enforced(issue: &Issue, example: &Example) -> Enforced {
     };
     let condition = match example.traffic {
         Traffic::Service(Stage::OwnEgress) => " unless it translates them at their socket",
-        Traffic::Service(Stage::ForwardedEgress) => " if that pod was made while no agent ran",
+        Traffic::Service(Stage::ForwardedEgress) => {
+            " if they are caught at egress, as when that pod was made while no agent ran"
+        }
         _ => "",
     };
     Enforced {
@@ -138,9 +185,15 @@ pub fn enforced(issue: &Issue, example: &Example) -> Enforced {
     }
 }
 
-pub fn fingerprint(site: Site) -> u32 {
+pub fn fingerprint(cause: &Cause) -> u32 {
     let mut hasher = Fnv::default();
-    (site.table.family, &site.table.name, site.chain, site.rule).hash(&mut hasher);
+    match cause {
+        Cause::Rule(_, Event { site, .. }) => {
+            (site.table.family, &site.table.name, site.chain, site.rule).hash(&mut hasher);
+        }
+        Cause::Encryption => "out".hash(&mut hasher),
+        Cause::Decryption => "in".hash(&mut hasher),
+    }
     hasher.0
 }
 
@@ -184,6 +237,9 @@ fn describe(example: &Example) -> String {
     let origin = match (example.origin, example.uid) {
         (Origin::Outside | Origin::Aside, _) => format!("{client} on {}", example.entrance),
         (Origin::Pod, _) => format!("the pod {client}"),
+        (Origin::Node, _) if example.mark != 0 => {
+            format!("the node's sockets with the mark {:#x}", example.mark)
+        }
         (Origin::Node, 0) => "the node itself".into(),
         (Origin::Node, uid) => format!("the node's user {uid}"),
     };

@@ -44,6 +44,7 @@ impl Variable {
     pub const IN_DEVICE: Self = Self::at(offset_of!(Facts, in_device), 32);
     pub const OUT_DEVICE: Self = Self::at(offset_of!(Facts, out_device), 32);
     pub const UID: Self = Self::at(offset_of!(Facts, uid), 32);
+    pub const SOCKETS_MARK: Self = Self::at(offset_of!(Facts, mark), 32);
     pub const FRONTEND_PORT: Self = Self::at(offset_of!(Facts, frontend_port), 16);
     pub const BACKEND_PORT: Self = Self::at(offset_of!(Facts, backend_port), 16);
     /// The owner of a backend on the node itself, which the programs do not know.
@@ -124,6 +125,8 @@ pub enum Unknown {
     Set(usize),
     /// It is part of what a large chain, at this address, does. The chain has not been walked.
     Chain(usize),
+    /// The same for a chain that will not be walked.
+    Trusted,
 }
 
 /// The flows that a route takes, by the length of its prefix and its next hop.

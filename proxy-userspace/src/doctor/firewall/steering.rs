@@ -94,10 +94,11 @@ impl Steering<'_> {
         space.choice(ways.chain([(unmarked, space.not(steered))]).collect())
     }
 
-    /// Those that a routing rule keeps from dialling their frontend.
-    pub fn refused_sockets(&self) -> Bdd {
+    /// Those that a routing rule or a route keeps from dialling their frontend.
+    pub fn refused_sockets(&self, mark: &Mark) -> Bdd {
         let lookup = Lookup::new(Party::Client, Party::Frontend, None);
-        let ways = self.routing.refuses().then(|| self.ways(lookup, &NO_MARK));
+        let can_refuse = self.routing.refuses() || self.space.network.refuses();
+        let ways = can_refuse.then(|| self.ways(lookup, mark));
         let refused = ways.and_then(|mut ways| ways.remove(&Hop::Refused));
         (self.space).minus(
             refused.unwrap_or(Bdd::NONE),
@@ -132,7 +133,7 @@ impl Steering<'_> {
             let returned = agreeing(&self.ways(moved, &NO_MARK), &is_entrance);
             same = space.or(same, space.minus(returned, self.steered_by(marks[1])));
         }
-        let encrypted_by_one = self.routing.ipsec.iter().map(|policy| {
+        let encrypted_by_one = self.routing.ipsec.outbound.iter().map(|policy| {
             let [first, second] = marks.map(|mark| self.has_mark(mark, policy.mark));
             let is_covered = self.is_in(lookup.destination, policy.destination);
             space.and(is_covered, space.xor(first, second))
@@ -207,11 +208,11 @@ impl Steering<'_> {
         space.xor(matching, Bdd::of(rule.is_inverted))
     }
 
-    fn is_in(&self, party: Party, range: IpNet) -> Bdd {
+    pub fn is_in(&self, party: Party, range: IpNet) -> Bdd {
         self.space.among(self.space.address(party), [span(range)])
     }
 
-    fn has_mark(&self, mark: &Mark, MarkTest { value, mask }: MarkTest) -> Bdd {
+    pub fn has_mark(&self, mark: &Mark, MarkTest { value, mask }: MarkTest) -> Bdd {
         let bits = (0..32).filter(|bit| mask >> bit & 1 != 0);
         (self.space).all(bits.map(|bit| self.space.xor(mark[bit], Bdd::of(value >> bit & 1 == 0))))
     }

@@ -17,9 +17,8 @@ use proxy_common::{
 use super::{
     Question, Scene,
     bdd::Bdd,
-    issues::{Issue, Problem},
+    issues::{Cause, Issue, Problem},
     report::fingerprint,
-    rules::Hook,
     space::{CLIENT_PORT, Party, Space, Variable},
     walk::Traffic,
 };
@@ -61,6 +60,7 @@ pub struct Example {
     /// Empty for the node's own.
     pub entrance: String,
     pub uid: u128,
+    pub mark: u128,
     pub frontend: SocketAddr,
     pub backend: SocketAddr,
     /// All of its facts.
@@ -145,7 +145,7 @@ impl<'a, 's> Survey<'a, 's> {
             affected: space.any(issues.iter().map(|it| it.flows)),
             issues: issues
                 .into_iter()
-                .map(|it| (it, fingerprint(it.event.site)))
+                .map(|it| (it, fingerprint(&it.cause)))
                 .collect(),
             clients: clients(scene, space, traffic),
             stand_ins: stand_ins.into_iter().map(with_port).collect(),
@@ -257,6 +257,10 @@ impl<'a, 's> Survey<'a, 's> {
         let mut values = Values(vec![None; Facts::BITS]);
         values.set(Variable::PROTOCOL, frontend.protocol as u8);
         values.set(Variable::CLIENT_PORT, CLIENT_PORT);
+        if self.question == Question::Findings {
+            // Few sockets have a mark, and nothing tells which.
+            values.set(Variable::SOCKETS_MARK, 0_u32);
+        }
         values.set(
             Variable::MASQUERADES,
             match purpose {
@@ -285,6 +289,7 @@ impl<'a, 's> Survey<'a, 's> {
             client: network.stranger(),
             entrance: String::new(),
             uid: 0,
+            mark: 0,
             frontend: dialled,
             backend,
             values,
@@ -300,16 +305,14 @@ impl<'a, 's> Survey<'a, 's> {
         if completed(self.affected, example.values.clone()).is_none() {
             return;
         }
-        // Few clusters route ClusterIPs from outside, and any default policy of dropping would cut that.
+        // Few clusters route ClusterIPs from outside, so a mere supposition about that is no finding.
         let is_unusual = (self.question, example.origin, example.purpose)
             == (Question::Findings, Origin::Outside, Purpose::ClusterIp);
-        for &(issue, rule) in &self.issues {
-            if is_unusual
-                && issue.problem == Problem::Cut
-                && issue.event.site.base.hook > Hook::Prerouting
-            {
-                continue;
-            }
+        for &(issue, rule) in self
+            .issues
+            .iter()
+            .filter(|it| it.0.is_certain || !is_unusual)
+        {
             let mut rank = Rank {
                 is_from_a_stranger: true,
                 evidence: example.evidence,
@@ -320,9 +323,8 @@ impl<'a, 's> Survey<'a, 's> {
             };
             let known = self.found.get(&rule).map(|known| known.0);
             // Where a mark sends a backend that is quite unknown cannot be told.
-            if known >= Some(rank)
-                || (example.evidence == Evidence::Invented && issue.problem == Problem::Astray)
-            {
+            let is_astray = matches!(issue.cause, Cause::Rule(Problem::Astray, _));
+            if known >= Some(rank) || (example.evidence == Evidence::Invented && is_astray) {
                 continue;
             }
             let mut of_a_stranger = example.values.clone();
@@ -353,6 +355,7 @@ impl<'a, 's> Survey<'a, 's> {
             entrance: (entrance.and_then(|it| network.device(it)))
                 .map_or_else(String::new, |it| it.name.clone()),
             uid: values.get(Variable::UID),
+            mark: values.get(Variable::SOCKETS_MARK),
             frontend: SocketAddr::new(example.frontend.ip(), port.unwrap_or(0)),
             values,
             ..*example

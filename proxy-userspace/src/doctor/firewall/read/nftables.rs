@@ -159,7 +159,11 @@ fn base_chain(family: Family, name: &str, chain: Attributes) -> Option<BaseChain
         hook: match (family, hook.number(NUMBER)?) {
             (Family::NETDEV, 0) => Hook::Ingress,
             (Family::NETDEV, 1) => Hook::Egress,
-            (Family::BRIDGE, 0..=2) => Hook::Bridge,
+            (Family::BRIDGE, 0) => Hook::BridgePrerouting,
+            (Family::BRIDGE, 1) => Hook::BridgeInput,
+            (Family::BRIDGE, 2) => Hook::BridgeForward,
+            (Family::BRIDGE, 3) => Hook::BridgeOutput,
+            (Family::BRIDGE, 4) => Hook::BridgePostrouting,
             (Family::NETDEV | Family::BRIDGE, _) => return None,
             (_, number) => Hook::numbered(number)?,
         },

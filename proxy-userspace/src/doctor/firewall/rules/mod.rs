@@ -134,17 +134,31 @@ impl BaseChain {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
     Ingress,
-    /// Any of a bridge's own. Probes cross these, so no packet is walked through them.
-    Bridge,
+    BridgePrerouting,
+    BridgeInput,
+    BridgeForward,
     Prerouting,
     Input,
     Forward,
     Output,
     Postrouting,
+    BridgeOutput,
+    BridgePostrouting,
     Egress,
 }
 
 impl Hook {
+    pub fn is_of_bridges(self) -> bool {
+        matches!(
+            self,
+            Self::BridgePrerouting
+                | Self::BridgeInput
+                | Self::BridgeForward
+                | Self::BridgeOutput
+                | Self::BridgePostrouting
+        )
+    }
+
     /// By the kernel's number for an IP family's hook.
     pub fn numbered(number: u32) -> Option<Self> {
         match number {

@@ -91,10 +91,8 @@ impl<'a> Walk<'a, '_> {
             accepted: Bdd::NONE,
             returned: Bdd::NONE,
         };
+        flows = self.summarize(caller, chain, flows, &mut exits);
         if flows.is_empty() {
-            return exits;
-        }
-        if let Some(exits) = self.summarize(caller, chain, flows) {
             return exits;
         }
         self.course.scene.walked.borrow_mut().insert(chain.into());

@@ -21,15 +21,19 @@ impl Walk<'_, '_> {
             (Proxy::KubeProxy, _) if traffic.is_translated() => {
                 self.start_over(Party::Frontend);
                 self.awaits_kube_proxy = true;
-                if traffic.is_own() {
-                    self.flows = self
-                        .space
-                        .minus(self.flows, self.steering().refused_sockets());
+                // IPVS mode gives the node every frontend's address, so no route refuses one.
+                if traffic.is_own() && !self.is_ipvs() {
+                    let refused = self.steering().refused_sockets(&self.sockets_mark());
+                    self.flows = self.space.minus(self.flows, refused);
                 }
             }
             (Proxy::Shunt, Traffic::Service(Stage::Ingress)) => self.probe(),
             (Proxy::Shunt, Traffic::Encrypted) => return self.cross_again(),
             _ => {}
+        }
+        if traffic.is_own() {
+            self.packet.mark = self.sockets_mark();
+            self.packet.routed_mark = self.packet.mark;
         }
         let first = self.packet;
         self.request();
@@ -43,6 +47,11 @@ impl Walk<'_, '_> {
         self.awaits_kube_proxy = self.is_ipvs() && traffic.is_translated();
         self.request();
         self.note_arrival(Leg::Sequel);
+    }
+
+    fn sockets_mark(&self) -> Mark {
+        let bits = self.space.bits(Variable::SOCKETS_MARK);
+        std::array::from_fn(|bit| bits[bit])
     }
 
     fn steering(&self) -> Steering<'_> {
@@ -78,6 +87,18 @@ impl Walk<'_, '_> {
             .unwrap_or_else(|| self.toward(self.connection.answerer))
     }
 
+    /// The device that the node's own socket is routed to, with its own mark.
+    fn first_exit(&self) -> Link {
+        let (space, dialled) = (self.space, self.connection.dialled);
+        let unmarked = self.toward(dialled);
+        let steered = self.steered(Lookup::new(Party::Client, dialled, None), unmarked);
+        if steered == unmarked {
+            return unmarked;
+        }
+        let is_local = space.is_local(dialled);
+        space.choice(vec![(unmarked, is_local), (steered, space.not(is_local))])
+    }
+
     fn start_over(&mut self, server: Party) {
         (self.packet, self.connection) = (Packet::to(server), Connection::to(server));
     }
@@ -89,7 +110,7 @@ impl Walk<'_, '_> {
             let exit = if self.is_ipvs() {
                 entrance
             } else {
-                self.toward(self.connection.dialled)
+                self.first_exit()
             };
             self.hook(Hook::Output, [Link::None, exit]);
         } else {
@@ -228,11 +249,13 @@ impl Walk<'_, '_> {
     fn go_on(&mut self, entrance: Option<Link>, exit: Link, is_for_node: bool) {
         if let Some(entrance) = entrance {
             if is_for_node {
+                self.cross_bridges(entrance, Link::None);
                 return self.hook(Hook::Input, [entrance, Link::None]);
             }
             self.hook(Hook::Forward, [entrance, exit]);
         }
         self.hook(Hook::Postrouting, [entrance.unwrap_or(Link::None), exit]);
+        self.cross_bridges(entrance.unwrap_or(Link::None), exit);
         self.hook(Hook::Egress, [Link::None, exit]);
         if is_for_node {
             self.arrive(exit);

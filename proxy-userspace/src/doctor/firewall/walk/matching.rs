@@ -162,6 +162,10 @@ impl<'a> Walk<'a, '_> {
             |bits: &[Bdd]| space.within(&self.applied(operand, bits), spans.iter().copied());
         match *value {
             Value::Bits(ref bits) => of_bits(bits),
+            // Such a rule reads the port, and the facts have only its bridge.
+            Value::Name(link) | Value::Index(link) if self.packet.hook.is_of_bridges() => {
+                space.doubt(("port", link, operand, spans))
+            }
             Value::Name(link) => space.on(link, |device| has(device.name)),
             Value::Index(link) => space.on(link, |device| has(device.index.into())),
             Value::Client {

@@ -3,6 +3,7 @@
 //!
 //! kube-proxy's own chains are not read. What they do is written down here.
 
+mod bridges;
 mod chains;
 mod hooks;
 mod journey;
@@ -177,6 +178,8 @@ pub struct Course<'a, 's> {
     pub traffic: Traffic,
     /// The sets and large chains that are looked into. Variables stand for the others.
     pub expanded: &'s HashSet<Unknown>,
+    /// The flows that come in by [such an entrance](Scene::caught_entrances).
+    pub always_caught: Bdd,
     pub summaries: RefCell<Summaries>,
 }
 

@@ -3,14 +3,19 @@
 //! Walking one would multiply each pod's policy with every other's. It does the same to the same packet
 //! under either proxy, and that is all that a comparison needs.
 
-use std::{collections::HashMap, ptr, rc::Rc};
+use std::{
+    collections::{HashMap, HashSet},
+    rc::Rc,
+};
 
-use super::{Effect, Mark, Proxy, Site, Walk, chains::Exits};
+use proxy_common::blocks::Stage;
+
+use super::{Effect, Mark, Site, Traffic, Walk, chains::Exits};
 use crate::{
     doctor::firewall::{
         bdd::Bdd,
-        rules::{Action, Field, Rule, Table, Verdict, is_kube_proxys},
-        space::{Unknown, digest},
+        rules::{Action, Field, Hook, Rule, Table, Verdict, is_kube_proxys},
+        space::{Space, Unknown, digest},
     },
     model::ProxyMode,
 };
@@ -36,6 +41,8 @@ struct Outline {
     used_bits: [u128; 2],
     written_bits: [u128; 2],
     can_drop: bool,
+    /// Whether forwarded packets and the node's own can both meet some part of it.
+    is_on_both_ways: bool,
 }
 
 struct Outcome {
@@ -44,18 +51,20 @@ struct Outcome {
     drops: Bdd,
     accepts: Bdd,
     marks: [Mark; 2],
-    maker: Proxy,
-    is_shared: bool,
+    /// For each proxy, the flows that have had it.
+    met: [Bdd; 2],
 }
 
 impl Summaries {
-    /// Whether that variable is part of an outcome that only one proxy has met.
-    pub fn is_one_sided(&self, variable: Bdd) -> bool {
-        let mut outcomes = self.outcomes.values().flatten();
-        outcomes.any(|it| {
-            let mut variables = it.marks.iter().flatten().chain([&it.drops, &it.accepts]);
-            !it.is_shared && variables.any(|&own| own == variable)
-        })
+    /// The variables of the outcomes that some of `flows` meet under one proxy alone.
+    pub fn one_sided(&self, space: &Space, flows: Bdd) -> HashSet<Bdd> {
+        let outcomes = self.outcomes.values().flatten().filter(|outcome| {
+            let [first, second] = outcome.met.map(|met| space.possibly(space.and(met, flows)));
+            first != second
+        });
+        let variables =
+            outcomes.flat_map(|it| it.marks.iter().flatten().chain([&it.drops, &it.accepts]));
+        variables.copied().collect()
     }
 }
 
@@ -102,7 +111,18 @@ impl Outline {
             |of: fn(&Rule, Field) -> u128, mark| rules.iter().fold(0, |all, it| all | of(it, mark));
         let written_bits = MARKS.map(|mark| bits(Rule::written_bits, mark));
         let mut verdicts = rules.iter().flat_map(|rule| rule.verdicts());
+        let chains: HashSet<_> = table.reachable(chain).into_iter().collect();
+        let is_met_in = |hooks: &[Hook]| {
+            let mut bases = table.bases.iter().filter(|it| hooks.contains(&it.hook));
+            bases.any(|base| {
+                table
+                    .reachable(&base.name)
+                    .iter()
+                    .any(|it| chains.contains(it))
+            })
+        };
         Some(Self {
+            is_on_both_ways: is_met_in(&[Hook::Forward]) && is_met_in(&[Hook::Input, Hook::Output]),
             fields,
             used_bits: [0, 1].map(|at| written_bits[at] | bits(Rule::read_bits, MARKS[at])),
             written_bits,
@@ -113,13 +133,19 @@ impl Outline {
 }
 
 impl<'a> Walk<'a, '_> {
-    /// `site` leads to the chain, which must be walked if this returns `None`.
-    pub(super) fn summarize(&mut self, site: Site<'a>, chain: &str, flows: Bdd) -> Option<Exits> {
+    /// `site` leads to the chain. Returns the flows for which that must be walked.
+    pub(super) fn summarize(
+        &mut self,
+        site: Site<'a>,
+        chain: &str,
+        flows: Bdd,
+        exits: &mut Exits,
+    ) -> Bdd {
         let (space, rules) = (self.space, site.table.rules(chain));
-        let address = ptr::from_ref(rules.first()?).addr();
-        if site.base.is_nat || self.course.expanded.contains(&Unknown::Chain(address)) {
-            return None;
+        if site.base.is_nat || flows.is_empty() || rules.is_empty() {
+            return flows;
         }
+        let address = rules.as_ptr().addr();
         let mut summaries = self.course.summaries.borrow_mut();
         let outline = summaries.outlines.entry(address).or_insert_with(|| {
             let outline = Outline::of(site.table, chain, site.rule.is_none())?;
@@ -127,14 +153,53 @@ impl<'a> Walk<'a, '_> {
             self.course.scene.summarized.borrow_mut().extend(chains);
             Some(Rc::new(outline))
         });
-        let outline = outline.clone()?;
+        let Some(outline) = outline.clone() else {
+            return flows;
+        };
+        drop(summaries);
 
-        // There the two proxies meet different parts of a policy engine, which has rules for both.
-        let is_trusted = self.course.traffic.is_caught_at_egress()
-            || self.course.scene.setup.mode == ProxyMode::Ipvs;
+        let trusted = match self.course.traffic {
+            // There the two proxies meet different parts of a policy engine, which has rules for both.
+            _ if outline.is_on_both_ways && self.course.scene.setup.mode == ProxyMode::Ipvs => {
+                flows
+            }
+            // Such a pod is newer than the last agent's look, and so are its policy's rules.
+            Traffic::Service(Stage::ForwardedEgress) => {
+                space.minus(flows, self.course.always_caught)
+            }
+            _ => Bdd::NONE,
+        };
+        self.stand_in(site, rules, &outline, (trusted, true), exits);
+        let others = space.minus(flows, trusted);
+        if self.course.expanded.contains(&Unknown::Chain(address)) {
+            return others;
+        }
+        self.stand_in(site, rules, &outline, (others, false), exits);
+        Bdd::NONE
+    }
+
+    /// A chain that `is_trusted` is taken to drop none of the flows, and is never looked into for them.
+    fn stand_in(
+        &mut self,
+        site: Site<'a>,
+        rules: &[Rule],
+        outline: &Outline,
+        (flows, is_trusted): (Bdd, bool),
+        exits: &mut Exits,
+    ) {
+        if flows.is_empty() {
+            return;
+        }
+        let (space, address) = (self.space, rules.as_ptr().addr());
+        let why = if is_trusted {
+            Unknown::Trusted
+        } else {
+            Unknown::Chain(address)
+        };
+        let mut summaries = self.course.summaries.borrow_mut();
         let fields = outline.fields.iter().filter(|_| !is_trusted);
         let values: Vec<_> = fields.map(|&field| self.read(field)).collect();
-        let key = digest((address, self.packet.leg.number(), values));
+        let key = digest((address, is_trusted, self.packet.leg.number(), values));
         let marks = [self.packet.mark, self.connection.mark];
         let mut inputs = vec![
             self.packet.untracked,
@@ -150,15 +215,12 @@ impl<'a> Walk<'a, '_> {
         }
 
         let mut left = space.and(flows, self.touched_by(rules));
-        let mut exits = Exits {
-            accepted: Bdd::NONE,
-            returned: space.minus(flows, left),
-        };
+        exits.returned = space.or(exits.returned, space.minus(flows, left));
         let (outcomes, mut next) = (summaries.outcomes.entry(key).or_default(), 0);
         while !left.is_empty() && !space.is_spent() {
             if next == outcomes.len() {
                 let unknown = |is_needed: bool| {
-                    let variable = is_needed.then(|| space.new_unknown(Unknown::Chain(address)));
+                    let variable = is_needed.then(|| space.new_unknown(why));
                     variable.unwrap_or(Bdd::NONE)
                 };
                 outcomes.push(Outcome {
@@ -167,14 +229,14 @@ impl<'a> Walk<'a, '_> {
                     accepts: unknown(true),
                     marks: (outline.written_bits)
                         .map(|bits| std::array::from_fn(|bit| unknown(bits >> bit & 1 != 0))),
-                    maker: self.proxy,
-                    is_shared: false,
+                    met: [Bdd::NONE; 2],
                 });
             }
             let outcome = &mut outcomes[next];
             let pairs = inputs.iter().zip(&outcome.inputs);
             let alike = space.minus(left, space.any(pairs.map(|(&a, &b)| space.xor(a, b))));
-            outcome.is_shared |= outcome.maker != self.proxy && !alike.is_empty();
+            let met = &mut outcome.met[self.proxy as usize];
+            *met = space.or(*met, alike);
             for (field, written) in MARKS.into_iter().zip(outcome.marks) {
                 let old = *self.mark(field);
                 let pick = |bit: usize| {
@@ -192,7 +254,6 @@ impl<'a> Walk<'a, '_> {
             exits.returned = space.or(exits.returned, space.minus(passing, outcome.accepts));
             (left, next) = (space.minus(left, alike), next + 1);
         }
-        Some(exits)
     }
 
     /// No other flow can match one of the rules.
