@@ -1,6 +1,6 @@
 //! `cargo xtask test`: cargo builds as the user, and runs each test binary as root.
 
-use std::env;
+use std::{env, thread};
 
 use anyhow::{Context, Result};
 use shunt_lab::paths::{self, SHUNT_BINARY};
@@ -90,6 +90,11 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         // Saves insta from running cargo as root to find it.
         format!("INSTA_WORKSPACE_ROOT={}", paths::workspace().display()),
     ]);
+    if options.kernel.is_none() {
+        // A test waits for about a third of its time.
+        let threads = (thread::available_parallelism()?.get() * 3).div_ceil(2);
+        runner.push(format!("RUST_TEST_THREADS={threads}"));
+    }
     let settings = [
         ("DIFFERENTIAL_SERVICES", options.services.map(u64::from)),
         ("DIFFERENTIAL_SEED", options.seed),
