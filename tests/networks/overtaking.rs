@@ -1,6 +1,7 @@
 //! Fragments that reach a hook before their first has a flow.
 
 use std::fmt::Write;
+use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,8 @@ use nix::unistd::Pid;
 use shunt_lab::cases::check_each;
 use shunt_lab::counters::Arrivals;
 use shunt_lab::matrix::Backend;
-use shunt_lab::{Exposure, Family, Network, Proxy};
+use shunt_lab::{Exposure, Family, Network, Proxy, eventually};
+use socket2::{Domain, Socket, Type};
 
 use crate::support::echo::{self, Echo};
 use crate::support::proxies::in_lab;
@@ -90,6 +92,28 @@ fn check_external_address(proxy: Proxy) -> Result<()> {
             RawSender::new(&client)?,
             echo::payload_returned_in([0, 1, 2]),
         );
+        // No hook remembers the first fragment of another protocol, so none may wait for that.
+        check_each(Family::ALL, |&family| {
+            const EXPERIMENTAL: i32 = 253;
+            let (to, before) = (
+                SocketAddr::new(lab.outside.address[family], 0),
+                arrived.get()?,
+            );
+            let open = || {
+                Socket::new(
+                    Domain::for_address(to),
+                    Type::RAW,
+                    Some(EXPERIMENTAL.into()),
+                )
+            };
+            client
+                .enter(|| Ok(open()?))?
+                .send_to(&payload, &to.into())?;
+            eventually("all three fragments arrive", || {
+                ensure!(arrived.get()? == before + 3);
+                Ok(())
+            })
+        })?;
         let ports = [(echo.service.ports[0].number, 0), (echo::PORT, 3)];
         let cases = Family::ALL.map(|family| ports.map(|port| (family, port)));
         check_each(cases.concat(), |&(family, (port, expected))| {

@@ -124,7 +124,8 @@ pub fn check_unclaimed<A: Family>(scratch: &Scratch<A>) -> Result<(), Refusal> {
     }
 }
 
-/// Whether the destination is an externalIP or a load balancer's address that the node does not hold.
+/// For a fragment: whether it may be a Service's, at an externalIP or a load balancer's address that the
+/// node does not hold.
 #[inline(never)]
 pub(super) fn is_for_external_address<A: Family>(scratch: &Scratch<A>) -> bool {
     let destination = &scratch.packet.network.destination;
@@ -132,6 +133,7 @@ pub(super) fn is_for_external_address<A: Family>(scratch: &Scratch<A>) -> bool {
         A::cluster_ips().entry(destination),
         Some(ClusterIpOwner::Nobody)
     ) && !A::addresses().contains(destination)
+        && scratch.packet.network.fragment.is_of_transport()
 }
 
 /// Whether a backend may keep the UDP flows that it has.

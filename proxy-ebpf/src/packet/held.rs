@@ -11,7 +11,7 @@
 
 use core::ops::ControlFlow::Continue;
 
-use proxy_common::{Protocol, Side, limits::HELD_FRAGMENTS};
+use proxy_common::{Side, limits::HELD_FRAGMENTS};
 
 use super::{DatagramKey, Family, fragment};
 use crate::{
@@ -54,12 +54,7 @@ impl<A> Held<A> {
 pub fn hold<A: Family>(skb: Skb, scratch: &Scratch<A>, side: Side) -> Option<()> {
     let network = &scratch.packet.network;
     // IPv6 may have more headers before the one that tells the protocol.
-    let is_payload = |protocol| network.payload == protocol as u8;
-    if !(A::IS_IPV6
-        || is_payload(Protocol::Udp)
-        || is_payload(Protocol::Tcp)
-        || is_payload(Protocol::Sctp))
-    {
+    if !A::IS_IPV6 && !network.fragment.is_of_transport() {
         return None;
     }
     let ring = u32::from(fragment::may_be_established(network, side));

@@ -80,6 +80,14 @@ pub struct Fragment {
     pub is_last: bool,
 }
 
+impl Fragment {
+    /// Whether its datagram is known to be of a protocol that Services have.
+    pub fn is_of_transport(&self) -> bool {
+        let is = |protocol| self.payload == protocol as u8;
+        is(Protocol::Udp) || is(Protocol::Tcp) || is(Protocol::Sctp)
+    }
+}
+
 impl<A> Network<A> {
     fn payload_length(&self) -> u32 {
         self.length - u32::from(self.payload_offset - self.offset)

@@ -76,6 +76,10 @@ impl Judge {
             return Ok(Fate::Malformed);
         };
         if !self.may_be_a_services(sent) {
+            if self.may_wait_for_its_first(sent) && outcome.verdict == Verdict::Drop {
+                ensure!(outcome.is_counted_as_refused, "the drop has no reason");
+                return Ok(Fate::Dropped);
+            }
             ensure!(is_untouched, "a packet that is no Service's was touched");
             return Ok(Fate::Foreign);
         }
@@ -128,6 +132,14 @@ impl Judge {
             _ => is_a_flows,
         };
         is_a_flows || self.cluster_ips.contains(&ip.destination)
+    }
+
+    /// A copy of it then follows that.
+    fn may_wait_for_its_first(&self, packet: &Anatomy) -> bool {
+        let ip = &packet.outer;
+        matches!(ip.part, Part::Later(_))
+            && self.is_ours(ip.destination)
+            && !self.node_addresses.contains(&ip.destination)
     }
 
     fn is_frontend(&self, endpoint: SocketAddr) -> bool {
