@@ -222,12 +222,13 @@ fn rules_past_the_budget_are_not_blamed_on_rights() -> Result<()> {
     })
 }
 
-/// In IPVS mode a NodePort's packets came by the input hook. A socket that is caught at egress hides its
-/// backend from the output hook.
+/// In IPVS mode a NodePort's packets came by the input hook. What is caught at egress hides its backend
+/// from the output and forward hooks.
 #[test]
 fn a_long_list_of_drops_is_enforced_like_a_short_one() -> Result<()> {
     Lab::run(Network::Routed, Source::Manifests, |lab| {
         let (node, server) = (&lab.nodes[0], pod_server(lab, 1, "web")?);
+        node.add_pod("client")?;
         lab.apply([&lab.service("web").backed_by(&[&server])])?;
         let cases = [
             (
@@ -241,6 +242,12 @@ fn a_long_list_of_drops_is_enforced_like_a_short_one() -> Result<()> {
                 "ip daddr 10.244.2.0/24",
                 "",
                 "from the node itself",
+            ),
+            (
+                "forward",
+                "ip daddr 10.244.2.0/24",
+                "",
+                "while no agent ran",
             ),
         ];
         check_each(cases, |&(hook, closed, flags, client)| {

@@ -24,6 +24,7 @@ use crate::{
 const LARGE: usize = 256;
 /// A chain of no more rules is walked, if it is large only by the chains that it leads to.
 const SHORT: usize = 12;
+const MANY_CHAINS: usize = 16;
 const MARKS: [Field; 2] = [Field::Mark, Field::CtMark];
 
 #[derive(Default)]
@@ -43,6 +44,8 @@ struct Outline {
     can_drop: bool,
     /// Whether forwarded packets and the node's own can both meet some part of it.
     is_on_both_ways: bool,
+    /// Whether it has the shape of a policy engine's, and not that of a long list.
+    has_many_chains: bool,
 }
 
 struct Outcome {
@@ -123,6 +126,7 @@ impl Outline {
         };
         Some(Self {
             is_on_both_ways: is_met_in(&[Hook::Forward]) && is_met_in(&[Hook::Input, Hook::Output]),
+            has_many_chains: chains.len() > MANY_CHAINS,
             fields,
             used_bits: [0, 1].map(|at| written_bits[at] | bits(Rule::read_bits, MARKS[at])),
             written_bits,
@@ -164,7 +168,7 @@ impl<'a> Walk<'a, '_> {
                 flows
             }
             // Such a pod is newer than the last agent's look, and so are its policy's rules.
-            Traffic::Service(Stage::ForwardedEgress) => {
+            Traffic::Service(Stage::ForwardedEgress) if outline.has_many_chains => {
                 space.minus(flows, self.course.always_caught)
             }
             _ => Bdd::NONE,
