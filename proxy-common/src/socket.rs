@@ -20,6 +20,8 @@ pub struct Peer<A> {
     pub dialled: Endpoint<A>,
     /// What the socket really sends to.
     pub actual: Endpoint<A>,
+    /// The source that the socket has chosen itself, or the unspecified address.
+    pub source: A,
     pub service: ServiceId,
     /// Seconds on the monotonic clock.
     pub last_used: u32,
@@ -28,8 +30,6 @@ pub struct Peer<A> {
     pub is_connected: bool,
     /// Whether egress has opened a flow for it.
     pub has_flow: bool,
-    /// Whether the socket has chosen its source address itself.
-    pub is_bound: bool,
     /// The rest says how the backend was chosen.
     pub treatment: Treatment,
     pub frontend_kind: FrontendKind,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use shunt_lab::counters::Arrivals;
 use shunt_lab::ipsec::{protect_cluster, require_esp, unencrypted};
-use shunt_lab::{Family, Host, Network, Proxy, address, commands, within};
+use shunt_lab::{Family, Host, Network, Protocol, Proxy, address, commands, within};
 
 use crate::support::{Backend, Client, Dial, ENFORCEMENT_DELAY, Expected, Frontend, Stage};
 
@@ -114,7 +114,7 @@ fn check_inbound(proxy: Proxy) -> Result<()> {
         for family in Family::ALL {
             let (from, to) = (outside.address[family], address::service_cidr()[family]);
             node.run(&format!(
-                "ip xfrm policy add src {from} dst {to} dir fwd tmpl src {from} dst {} proto esp mode tunnel",
+                "ip xfrm policy add src {from} dst {to} dir fwd priority 9 tmpl src {from} dst {} proto esp mode tunnel",
                 node.address[family]
             ))?;
         }
@@ -129,14 +129,27 @@ fn check_inbound(proxy: Proxy) -> Result<()> {
                 })
             },
         )?;
-        if !proxy.is_shunt() {
-            return Ok(());
+        if proxy.is_shunt() {
+            // What does come through that tunnel would be dropped for its backend.
+            commands::expect_in(
+                &doctors_report(node)?,
+                "firewall-drops.ipsec (stops a first attach)",
+            )?;
         }
-        // What does come through that tunnel would be dropped for its backend.
-        commands::expect_in(
-            &doctors_report(node)?,
-            "firewall-drops.ipsec (stops a first attach)",
-        )
+        // A policy without templates and with a better priority lets clear text in again.
+        for family in Family::ALL {
+            let (from, to) = (outside.address[family], address::service_cidr()[family]);
+            node.run(&format!(
+                "ip xfrm policy add src {from} dst {to} proto tcp dir fwd priority 1"
+            ))?;
+        }
+        within(ENFORCEMENT_DELAY, "the bypass wins", || {
+            stage.expect(&dials, |dial| {
+                let is_covered = (dial.client, dial.frontend, dial.protocol)
+                    == (Client::Outside, Frontend::ClusterIp, Protocol::Udp);
+                Expected::Blocked.only_if(is_covered && dial.backend != Backend::LocalHost)
+            })
+        })
     })
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use shunt_lab::cases::check_each;
-use shunt_lab::{Family, Network, Proxy, address, within};
+use shunt_lab::{Family, Network, Proxy, address, eventually, within};
 
 use crate::support::{
     Client, Dial, ENFORCEMENT_DELAY, Expected, Frontend, Stage, Tool, USER, nft_family,
@@ -64,7 +64,7 @@ fn check_marks_and_routes(proxy: Proxy) -> Result<()> {
         let dials = Dial::those(|dial| dial.client.is_node() || dial.client == Client::Pod);
         let _agent = stage.serve(proxy, &dials)?;
         let expect_closed_to = |clients: &[Client]| {
-            within(ENFORCEMENT_DELAY, "just those miss the ClusterIPs", || {
+            eventually("just those miss the ClusterIPs", || {
                 stage.expect(&dials, |dial| {
                     let is_named = clients.contains(&dial.client);
                     Expected::Blocked.only_if(is_named && dial.frontend == Frontend::ClusterIp)

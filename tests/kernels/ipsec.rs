@@ -85,14 +85,15 @@ fn a_tunnel_that_brings_requests_is_named_and_works_with_a_device() -> Result<()
         let (matrix, [node, peer]) = (Matrix::new(lab)?, &lab.nodes);
         encrypt(node, peer, Family::V4)?;
         encrypt(peer, node, Family::V4)?;
-        let [open, closed] = [Backend::LocalPod, Backend::ClientPod].map(|backend| {
-            (matrix.target(backend).service).frontend(Exposure::NodePort, Family::V4, node)
-        });
+        let [open, closed, uncovered] = [Backend::LocalPod, Backend::ClientPod, Backend::Outside]
+            .map(|backend| {
+                (matrix.target(backend).service).frontend(Exposure::NodePort, Family::V4, node)
+            });
         node.host.add_nftables_rules(&format!(
             "table ip guard {{ chain early {{ type filter hook prerouting priority raw; udp dport {} drop; }}; }}",
             closed.port()
         ))?;
-        let _agent = lab.start_proxy(node, Proxy::Shunt)?;
+        let agent = lab.start_proxy(node, Proxy::Shunt)?;
         let report = node
             .host
             .output(&mut commands::command("doctor")?, "")?
@@ -101,6 +102,22 @@ fn a_tunnel_that_brings_requests_is_named_and_works_with_a_device() -> Result<()
             str::from_utf8(&report)?,
             "firewall-drops.ipsec (stops a first attach)",
         )?;
+        // A probe's copy must not slip past the policy, which the Service's address is outside of.
+        let client = &matrix.target(Backend::RemotePod).server.host;
+        let target = matrix.target(Backend::LocalPod);
+        let cluster_ip = target
+            .service
+            .frontend(Exposure::ClusterIp, Family::V4, node);
+        let selector = format!("src {} dst {}", client.address.v4, cluster_ip.ip());
+        require_esp(&peer.host, &node.host, Family::V4, &selector)?;
+        node.host.run("ip xfrm policy deleteall dir fwd")?;
+        let agents_drops = || agent.metrics()?.refusals("enforced_rule");
+        let before = agents_drops()?;
+        within(Duration::from_secs(2), "the datagram is dropped", || {
+            ensure!(shunt_lab::ask(client, Protocol::Udp, cluster_ip).is_err());
+            ensure!(agents_drops()? > before);
+            Ok(())
+        })?;
 
         let (own, other) = (node.host.address.v4, peer.host.address.v4);
         node.host.run("ip xfrm policy flush")?;
@@ -115,14 +132,21 @@ fn a_tunnel_that_brings_requests_is_named_and_works_with_a_device() -> Result<()
             if direction != "fwd" {
                 add_state(&node.host, &ends, "if_id 1")?;
             }
-            node.host.run(&format!(
-                "ip xfrm policy add src 0.0.0.0/0 dst 0.0.0.0/0 dir {direction} if_id 1 tmpl {ends} mode tunnel"
+            let ports = match direction {
+                "out" => vec![String::new()],
+                _ => [open, closed]
+                    .map(|it| format!("proto udp dport {}", it.port()))
+                    .into(),
+            };
+            for port in ports {
+                node.host.run(&format!(
+                "ip xfrm policy add src 0.0.0.0/0 dst 0.0.0.0/0 {port} dir {direction} if_id 1 tmpl {ends} mode tunnel"
             ))?;
+            }
         }
         commands::expect_in(&commands::text(&node.host, "doctor")?, "No finding")?;
         // Each is one datagram from a new port.
-        let client = &matrix.target(Backend::RemotePod).server.host;
-        let probes = [open, closed].map(|destination| Probe {
+        let probes = [open, closed, uncovered].map(|destination| Probe {
             client,
             protocol: Protocol::Udp,
             destination,
@@ -130,7 +154,10 @@ fn a_tunnel_that_brings_requests_is_named_and_works_with_a_device() -> Result<()
         within(Duration::from_secs(2), "only the open port answers", || {
             let outcomes = probe_all(&probes)?;
             ensure!(
-                matches!(outcomes[..], [Outcome::Answered { .. }, Outcome::Silence]),
+                matches!(
+                    outcomes[..],
+                    [Outcome::Answered { .. }, Outcome::Silence, Outcome::Silence]
+                ),
                 "{outcomes:?}"
             );
             Ok(())

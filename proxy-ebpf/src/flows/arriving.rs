@@ -1,6 +1,6 @@
 //! What a packet is at ingress and in XDP.
 
-use proxy_common::{Delivery, Direction, Hooks, Protocol, Role, ServiceId, Side};
+use proxy_common::{Delivery, Direction, Hooks, Protocol, Refusal, Role, ServiceId, Side};
 
 use super::{
     Opening, Origin, Outcome, Passing, bridging, bystander,
@@ -93,6 +93,11 @@ fn admit<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) -> Outcome {
     {
         Outcome::Bystander
     } else if !scratch.is_judged && lease::needs_probe(scratch) {
+        // A probe's copy would count as clear text, and escape the policies that its tunnel is bound to.
+        if frame.is_from_a_tunnel(scratch.packet.network.source) {
+            scratch.flow.service = scratch.selection.frontend.service;
+            return Outcome::Refused(Refusal::EnforcedRule);
+        }
         Outcome::Unjudged
     } else {
         Outcome::Opened

@@ -134,6 +134,10 @@ fn dial_frontend<A: Family, const WIDE: bool>(
     verb: Verb,
 ) -> Result<(), ()> {
     if let Some(peer) = peers::by_dialled(peers, &selection.dialled) {
+        // A datagram from another address is another flow's, which egress catches.
+        if verb == Verb::Send && peer.source != selection.client.address {
+            return Ok(());
+        }
         selection.backend = peer.actual;
         if may_stay(peer, selection) && announce(call, selection, verb) {
             peer.last_used = selection.now;
@@ -378,7 +382,11 @@ fn remember<A: Family>(
     (peer.kind, peer.is_connected, peer.has_flow) = (kind, verb == Verb::Connect, false);
     (peer.treatment, peer.by_affinity) = (selection.treatment, selection.choice.by_affinity);
     (peer.frontend_kind, peer.client_kind) = (selection.frontend.kind, selection.client_kind);
-    (peer.is_least_connections, peer.is_bound) =
-        (selection.is_least_connections(), selection.is_bound);
+    peer.is_least_connections = selection.is_least_connections();
+    peer.source = if selection.is_bound {
+        selection.client.address
+    } else {
+        A::UNSPECIFIED
+    };
     true
 }

@@ -115,7 +115,8 @@ pub(super) fn recognize<A: Family>(frame: impl Frame, scratch: &mut Scratch<A>) 
     let selection = &mut scratch.selection;
     (selection.frontend.service, selection.frontend.kind) = (peer.service, peer.frontend_kind);
     (selection.treatment, selection.client_kind) = (peer.treatment, peer.client_kind);
-    (selection.choice.by_affinity, selection.is_bound) = (peer.by_affinity, peer.is_bound);
+    (selection.choice.by_affinity, selection.is_bound) =
+        (peer.by_affinity, peer.source != A::UNSPECIFIED);
     scratch.opening = if peer.is_least_connections {
         Opening::CountedSocket
     } else {

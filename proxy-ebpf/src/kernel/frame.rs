@@ -6,6 +6,7 @@ use aya_ebpf::{bindings::xdp_md, helpers::bpf_redirect, programs::XdpContext};
 use proxy_common::{Mac, Sum};
 
 use super::socket::Sock;
+use crate::packet::Family;
 
 /// Headers must begin within this many bytes. It is a mask, which bounds them for the verifier.
 const MAX_OFFSET: u16 = 0x7ff;
@@ -29,6 +30,8 @@ pub trait Frame: Copy {
     fn socket(self) -> Option<Sock>;
     /// The user who owns that socket.
     fn owner(self) -> u32;
+    /// Whether it has come out of IPsec, from a peer other than its `source`.
+    fn is_from_a_tunnel<A: Family>(self, source: A) -> bool;
     /// Moves the first `length` bytes into the linear part. Earlier windows become invalid.
     fn pull(self, length: u32) -> bool;
     /// Updates the TCP or UDP checksum at `offset` for new addresses and ports.
@@ -228,6 +231,10 @@ impl Frame for XdpFrame {
 
     fn owner(self) -> u32 {
         0
+    }
+
+    fn is_from_a_tunnel<A: Family>(self, _source: A) -> bool {
+        false
     }
 
     fn pull(self, _length: u32) -> bool {

@@ -11,7 +11,8 @@ use aya_ebpf::{
         bpf_clone_redirect, bpf_csum_update, bpf_get_hash_recalc, bpf_get_socket_uid,
         bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh, bpf_redirect_peer, bpf_set_hash,
         bpf_set_hash_invalid, bpf_skb_adjust_room, bpf_skb_change_head, bpf_skb_change_tail,
-        bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes,
+        bpf_skb_change_type, bpf_skb_get_xfrm_state, bpf_skb_load_bytes, bpf_skb_pull_data,
+        bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
@@ -20,8 +21,10 @@ use proxy_common::{Sum, detour};
 use super::{
     Frame, Route,
     context::{load, store},
+    namespace,
     socket::Sock,
 };
+use crate::packet::Family;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
@@ -362,6 +365,20 @@ impl Frame for Skb {
     fn owner(self) -> u32 {
         // SAFETY: the helper takes only the context.
         unsafe { bpf_get_socket_uid(self.0) }
+    }
+
+    #[inline(always)]
+    fn is_from_a_tunnel<A: Family>(self, source: A) -> bool {
+        // Only then is the kernel known to have IPsec, and so this helper.
+        if !namespace::can_count_policies() {
+            return false;
+        }
+        // The peer's address follows three words.
+        let mut state = [0_u32; 7];
+        // SAFETY: the array has the size of a `bpf_xfrm_state`.
+        let found = unsafe { bpf_skb_get_xfrm_state(self.0, 0, state.as_mut_ptr().cast(), 28, 0) };
+        let [_, _, _, peer @ ..] = state;
+        found == 0 && A::from_memory(peer) != source
     }
 
     fn pull(self, length: u32) -> bool {

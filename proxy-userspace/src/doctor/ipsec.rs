@@ -35,6 +35,8 @@ pub enum Direction {
 #[derive(Debug, Hash)]
 pub struct IpsecPolicy {
     pub direction: Direction,
+    /// Of those that cover a packet, the one with the lowest counts.
+    pub priority: u32,
     /// Whether it drops all that it covers.
     pub blocks: bool,
     pub source: IpNet,
@@ -46,8 +48,8 @@ pub struct IpsecPolicy {
     /// A number that stands for the ends, modes and protocols of its templates. `None` if it has none,
     /// and so encrypts nothing.
     pub tunnel: Option<u64>,
-    /// Whether it applies only to what is routed to an xfrm device.
-    pub is_of_a_device: bool,
+    /// The `if_id` of the xfrm device that it is for, or zero.
+    pub device_id: u32,
 }
 
 /// Opening its socket would load the module. Once that is in, the kernel's own end is listed.
@@ -81,6 +83,7 @@ impl IpsecPolicies {
 /// Reads the kernel's `xfrm_userpolicy_info`, and the attributes after it.
 fn decode_policy(family: IpFamily, message: &[u8]) -> Option<IpsecPolicy> {
     const FAMILY: usize = 40;
+    const PRIORITY: usize = 152;
     const DIRECTION: usize = 160;
     const ACTION: usize = 161;
     const TEMPLATES: u16 = 5;
@@ -99,16 +102,20 @@ fn decode_policy(family: IpFamily, message: &[u8]) -> Option<IpsecPolicy> {
         |at: usize| (info[at + 2] != 0).then(|| u16::from_be_bytes([info[at], info[at + 1]]));
     let attributes = Attributes::new(attributes);
     let number = |kind, at| word(attributes.at(&[kind])?.bytes(), at);
-    // Of each `xfrm_user_tmpl`: the destination, the protocol, the source and the mode.
-    let tunnel = attributes.at(&[TEMPLATES]).map(|templates| {
-        let templates = templates.bytes().as_chunks::<64>().0.iter();
-        let ends = templates.map(|it| (&it[..16], it[20], &it[28..44], it[48]));
-        digest(ends.collect::<Vec<_>>())
-    });
+    let directions = [Direction::In, Direction::Out, Direction::Forward];
+    let direction = *directions.get(usize::from(info[DIRECTION]))?;
+    let templates = attributes
+        .at(&[TEMPLATES])
+        .map_or(&[][..], Attributes::bytes);
+    // Of each `xfrm_user_tmpl`: the destination, the protocol, the source and the mode. An optional one
+    // admits clear text.
+    let ends: Vec<_> = (templates.as_chunks::<64>().0.iter())
+        .filter(|it| direction == Direction::Out || it[50] == 0)
+        .map(|it| (&it[..16], it[20], &it[28..44], it[48]))
+        .collect();
     Some(IpsecPolicy {
-        direction: [Direction::In, Direction::Out, Direction::Forward]
-            .get(usize::from(info[DIRECTION]))
-            .copied()?,
+        direction,
+        priority: word(info, PRIORITY)?,
         blocks: info[ACTION] != 0,
         destination: range(0, 42)?,
         source: range(16, 43)?,
@@ -119,7 +126,7 @@ fn decode_policy(family: IpFamily, message: &[u8]) -> Option<IpsecPolicy> {
             value: number(MARK, 0).unwrap_or(0),
             mask: number(MARK, 4).unwrap_or(0),
         },
-        tunnel,
-        is_of_a_device: number(DEVICE_ID, 0).is_some_and(|id| id != 0),
+        tunnel: (!ends.is_empty()).then(|| digest(ends)),
+        device_id: number(DEVICE_ID, 0).unwrap_or(0),
     })
 }

@@ -11,6 +11,7 @@ mod frontends;
 pub mod gate;
 pub(crate) mod ipsec;
 mod machine;
+pub(crate) mod messages;
 mod network;
 mod policy_routing;
 mod processes;
@@ -28,7 +29,6 @@ pub use self::{
     command::Doctor,
     finding::{Acknowledgment, Enforced, Finding, Kind},
     frontends::{Frontends, Listing},
-    network::{device_of_ingress_qdisc, is_refusing_route},
     setup::Setup,
 };
 use crate::dataplane::View;

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Context;
 use ipnet::IpNet;
-use nix::{ifaddrs::getifaddrs, libc, net::if_::if_nameindex};
+use nix::{ifaddrs::getifaddrs, net::if_::if_nameindex};
 use rtnetlink::{
     packet_core::NLM_F_DUMP,
     packet_route::{
@@ -18,6 +18,7 @@ use rtnetlink::{
 
 use super::{
     firewall::{Span, digest},
+    messages::{device_of_ingress_qdisc, is_refusing_route, is_xfrm_device},
     policy_routing::OWN_TABLES,
 };
 use crate::{dataplane::tc, migration::nfnetlink::Attributes, plan::IpFamily};
@@ -118,6 +119,8 @@ pub struct Network {
     uplinks: BTreeSet<u32>,
     /// By their ports.
     bridges: HashMap<u32, u32>,
+    /// With the `if_id` of each, or zero if its packets bring their own.
+    xfrm_devices: BTreeMap<u32, u32>,
     /// The devices with an `ingress` qdisc, or their bridges.
     ingress_only: BTreeSet<u32>,
 }
@@ -135,12 +138,15 @@ impl Network {
             prefix_lengths: BTreeSet::new(),
             uplinks: BTreeSet::new(),
             bridges: HashMap::new(),
+            xfrm_devices: BTreeMap::new(),
             ingress_only: BTreeSet::new(),
             tables: HashMap::new(),
         };
         network.add_addresses().context("listing the addresses")?;
         network.add_routes().context("listing the routes")?;
-        network.add_ports().context("listing the bridges' ports")?;
+        network
+            .add_links()
+            .context("listing the kinds of devices")?;
         network.add_qdiscs().context("listing the qdiscs")?;
         Ok(network)
     }
@@ -210,7 +216,12 @@ impl Network {
             (1, Some(device)) => Hop::Out(device, if has_gateway { digest(gateways) } else { 0 }),
             (2, _) => Hop::Local,
             (9, _) => Hop::Throw,
-            _ if is_refusing_route(message) => Hop::Refused,
+            // Calico has one for each block of pods, among whom there is no frontend.
+            _ if is_refusing_route(message)
+                && !self.pod_ranges.iter().any(|it| it.contains(&range)) =>
+            {
+                Hop::Refused
+            }
             _ => Hop::Nowhere,
         };
         let table = attributes.at(&[TABLE]).and_then(Attributes::array);
@@ -243,24 +254,35 @@ impl Network {
         Some(())
     }
 
-    fn add_ports(&mut self) -> std::io::Result<()> {
-        const MASTER: u16 = 10;
-        const MASTERS_KIND: [u16; 2] = [18, 4];
-        let port = |message: &[u8]| -> Option<(u32, u32)> {
-            let (header, attributes) = message.split_first_chunk::<16>()?;
-            let attributes = Attributes::new(attributes);
-            let indexes = [
-                *header[4..].first_chunk()?,
-                attributes.at(&[MASTER])?.array()?,
-            ];
-            (attributes.at(&MASTERS_KIND)?.text()? == "bridge")
-                .then(|| indexes.map(u32::from_ne_bytes).into())
-        };
+    fn add_links(&mut self) -> std::io::Result<()> {
         let request = RouteNetlinkMessage::GetLink(LinkMessage::default());
         tc::exchange(request, NLM_F_DUMP, |message| {
-            self.bridges.extend(port(message));
+            self.add_link(message);
             Ok(())
         })
+    }
+
+    fn add_link(&mut self, message: &[u8]) -> Option<()> {
+        const MASTER: [u16; 1] = [10];
+        const XFRM_ID: [u16; 3] = [18, 2, 2];
+        const MASTERS_KIND: [u16; 2] = [18, 4];
+        let (header, attributes) = message.split_first_chunk::<16>()?;
+        let attributes = Attributes::new(attributes);
+        let index = u32::from_ne_bytes(*header[4..].first_chunk()?);
+        let text = |path: &[u16]| attributes.at(path)?.text();
+        let number = |path: &[u16]| attributes.at(path)?.array().map(u32::from_ne_bytes);
+        if is_xfrm_device(message) {
+            self.xfrm_devices
+                .insert(index, number(&XFRM_ID).unwrap_or(0));
+        }
+        if text(&MASTERS_KIND) == Some("bridge") {
+            self.bridges.insert(index, number(&MASTER)?);
+        }
+        Some(())
+    }
+
+    pub fn xfrm_devices(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.xfrm_devices.iter().map(|(&index, &id)| (index, id))
     }
 
     fn add_qdiscs(&mut self) -> std::io::Result<()> {
@@ -439,21 +461,6 @@ impl Network {
             |first| address(self.family, first).is_some_and(|it| self.comes_by(it, device));
         stretches.filter(|&(first, _)| is_its(first)).collect()
     }
-}
-
-/// For the payload of a message about a route.
-pub fn is_refusing_route(message: &[u8]) -> bool {
-    matches!(
-        message.get(7),
-        Some(&(libc::RTN_BLACKHOLE | libc::RTN_UNREACHABLE | libc::RTN_PROHIBIT))
-    )
-}
-
-/// For the payload of a message about a qdisc.
-pub fn device_of_ingress_qdisc(message: &[u8]) -> Option<u32> {
-    let (header, attributes) = message.split_first_chunk::<20>()?;
-    let device = u32::from_ne_bytes(*header[4..].first_chunk()?);
-    (Attributes::new(attributes).at(&[libc::TCA_KIND])?.text()? == "ingress").then_some(device)
 }
 
 /// Each hop of a route begins with its length, two other bytes and its device.

@@ -24,9 +24,9 @@ use crate::{
     agent::heap,
     dataplane::{Pins, write_blocks},
     doctor::{
-        Setup, device_of_ingress_qdisc,
+        Setup,
         firewall::{Assessment, Dependence, assess},
-        is_refusing_route,
+        messages::{device_of_ingress_qdisc, is_refusing_route, is_xfrm_device},
     },
     plan::IpFamily,
     repair::{metered, rest},
@@ -146,8 +146,9 @@ impl Looks {
         match event {
             None | Some((libc::RTM_NEWRULE | libc::RTM_DELRULE, _)) => Need::Urgent,
             Some((libc::RTM_NEWROUTE | libc::RTM_DELROUTE, route)) if is_refusing_route(route) => {
-                Need::Urgent
+                Need::Unhurried
             }
+            Some((libc::RTM_NEWLINK, link)) if is_xfrm_device(link) => Need::Urgent,
             Some((libc::RTM_NEWQDISC, qdisc))
                 if self.setup.is_classic && device_of_ingress_qdisc(qdisc).is_some() =>
             {

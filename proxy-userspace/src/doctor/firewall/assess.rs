@@ -99,7 +99,7 @@ impl Assessment {
         }
         let (mut diagram, mut chains) = (Vec::new(), Vec::new());
         chains.extend(firewall.tables.iter().flat_map(|it| it.chains.keys()));
-        let network = Network::read(family, &[])?;
+        let network = Network::read(family, &setup.pod_ranges)?;
         if can_interfere(&firewall, &network, &routing) {
             let scene = Scene::new(setup, &firewall, &network, &routing);
             let made = enforce::diagram(&scene);

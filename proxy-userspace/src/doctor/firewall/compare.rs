@@ -135,7 +135,8 @@ impl<'a> Comparison<'a> {
         };
         let mut decrypted = wrongly_admitted;
         if (traffic, aim) == (Traffic::Service(Stage::Ingress), Aim::Everything) {
-            decrypted = space.or(decrypted, steering.decrypted(mark));
+            // Their replies would be encrypted before egress has given them the frontend back.
+            decrypted = space.or(decrypted, steering.decrypted(0, mark));
         }
         let wrong = space.any([
             space.and(flows, space.or(wrongly_encrypted, wrongly_admitted)),

@@ -92,6 +92,7 @@ fn can_interfere(firewall: &Firewall, network: &Network, routing: &PolicyRouting
     routing.steering_bits() != 0
         || routing.refuses()
         || network.refuses()
+        || network.xfrm_devices().next().is_some()
         || !(routing.ipsec.outbound.is_empty() && routing.ipsec.inbound.is_empty())
         || bases.any(|(table, base)| {
             base.drops || (base.turn() == DNAT_PRIORITY && !table.rules(&base.name).is_empty())

@@ -1,8 +1,7 @@
 //! The flows that IPsec's policies judge otherwise under shunt.
 //!
 //! Under kube-proxy, conntrack shows the policies a request as it is on the wire. Under shunt they see
-//! it as it is in the stack. Which of several policies wins is left open: a flow is right only if the
-//! same tunnels cover it in both forms.
+//! it as it is in the stack.
 
 use std::collections::BTreeMap;
 
@@ -14,61 +13,107 @@ use super::{
 };
 use crate::doctor::ipsec::{Direction, IpsecPolicy};
 
+/// What the winning policy asks of a packet, unless it lets clear text pass.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Demand {
+    Tunnel(u64),
+    Block,
+}
+
+type Demands = BTreeMap<Demand, Bdd>;
+
 impl Steering<'_> {
     /// The masqueraded flows that would be encrypted for their real client, where the node's address
     /// has another tunnel or none.
     pub fn wrongly_encrypted(&self, mark: &Mark) -> Bdd {
-        let (space, policies) = (self.space, &self.routing.ipsec.outbound);
-        let differing = self.differing(policies, |policy| {
-            let toward = self.is_toward(policy, Party::Backend, mark);
-            let sources = [self.is_from_client(policy), self.is_from_masquerade(policy)];
-            let [real, masqueraded] = sources.map(|from| space.and(toward, from));
-            let encrypted = space.and(real, Bdd::of(policy.tunnel.is_some()));
-            (encrypted, [real, masqueraded])
-        });
+        let space = self.space;
+        let [mut real, masqueraded] =
+            [Self::is_from_client, Self::is_from_masquerade].map(|is_from| {
+                self.demands(&self.routing.ipsec.outbound, 0, |policy| {
+                    space.and(
+                        self.is_toward(policy, Party::Backend, mark),
+                        is_from(self, policy),
+                    )
+                })
+            });
+        // The kernel blocks those under both proxies.
+        real.remove(&Demand::Block);
         let is_remote = space.not(space.is_local(Party::Backend));
+        let differing = self.unshared(&real, &masqueraded);
         space.all([differing, space.flag(Variable::MASQUERADES), is_remote])
     }
 
-    /// The flows that must come by one tunnel for their frontend, and by another or none for their backend.
+    /// The flows that the inbound policies judge otherwise by their backend than by their frontend.
     pub fn wrongly_admitted(&self, mark: &Mark) -> Bdd {
         let space = self.space;
-        self.differing(&self.routing.ipsec.inbound, |policy| {
-            let covered = [Party::Frontend, Party::Backend].map(|it| self.admits(policy, it, mark));
-            let is_strict = policy.tunnel.is_some() || policy.blocks;
-            (space.and(space.any(covered), Bdd::of(is_strict)), covered)
+        let [first, second] = [Party::Frontend, Party::Backend].map(|it| self.inbound(0, it, mark));
+        space.or(
+            self.unshared(&first, &second),
+            self.unshared(&second, &first),
+        )
+    }
+
+    /// The flows that an xfrm device brings, though none of its policies admits them. Under shunt such a
+    /// packet has lost its record of decryption, so the kernel asks for no policy.
+    pub fn uninvited(&self, mark: &Mark) -> Bdd {
+        let space = self.space;
+        let devices = space.network.xfrm_devices().filter(|&(_, id)| id != 0);
+        space.any(devices.map(|(index, id)| {
+            space.minus(
+                space.equals(Variable::IN_DEVICE, index),
+                self.decrypted(id, mark),
+            )
+        }))
+    }
+
+    /// The flows that must come out of a tunnel, of the xfrm device with this `if_id` or of none.
+    pub fn decrypted(&self, device_id: u32, mark: &Mark) -> Bdd {
+        let mut demands = self.inbound(device_id, Party::Frontend, mark);
+        demands.remove(&Demand::Block);
+        self.space.any(demands.into_values())
+    }
+
+    fn inbound(&self, device_id: u32, server: Party, mark: &Mark) -> Demands {
+        let policies = &self.routing.ipsec.inbound;
+        self.demands(policies, device_id, |policy| {
+            self.admits(policy, server, mark)
         })
     }
 
-    /// The flows that come out of a tunnel with no device. Their replies would be encrypted before egress
-    /// has given them the frontend back.
-    pub fn decrypted(&self, mark: &Mark) -> Bdd {
-        let policies = self.routing.ipsec.inbound.iter();
-        let tunnels = policies.filter(|it| it.tunnel.is_some() && !it.is_of_a_device);
-        (self.space).any(tunnels.map(|it| self.admits(it, Party::Frontend, mark)))
-    }
-
-    /// `cover` gives the flows for which a policy matters, and those that it covers in each form.
-    fn differing(
+    /// Policies of one priority all count for the flows that they share.
+    fn demands(
         &self,
         policies: &[IpsecPolicy],
-        cover: impl Fn(&IpsecPolicy) -> (Bdd, [Bdd; 2]),
-    ) -> Bdd {
+        device_id: u32,
+        covers: impl Fn(&IpsecPolicy) -> Bdd,
+    ) -> Demands {
         let space = self.space;
-        let (mut mattering, mut tunnels) = (Vec::new(), BTreeMap::new());
-        // Those of an xfrm device meet a packet outside shunt's hooks on that device.
-        for policy in policies.iter().filter(|it| !it.is_of_a_device) {
-            let (matters, covered) = cover(policy);
-            mattering.push(matters);
-            let known = tunnels
-                .entry((policy.tunnel, policy.blocks))
-                .or_insert([Bdd::NONE; 2]);
-            *known = [0, 1].map(|form| space.or(known[form], covered[form]));
+        let mut policies: Vec<_> = policies
+            .iter()
+            .filter(|it| it.device_id == device_id)
+            .collect();
+        policies.sort_by_key(|it| it.priority);
+        let (mut demands, mut taken) = (Demands::new(), Bdd::NONE);
+        for equals in policies.chunk_by(|a, b| a.priority == b.priority) {
+            let covered = equals.iter().map(|policy| {
+                let flows = space.minus(covers(policy), taken);
+                let block = policy.blocks.then_some(Demand::Block);
+                if let Some(demand) = block.or(policy.tunnel.map(Demand::Tunnel)) {
+                    let known = demands.entry(demand).or_insert(Bdd::NONE);
+                    *known = space.or(*known, flows);
+                }
+                flows
+            });
+            taken = space.or(taken, space.any(covered));
         }
-        let differing = tunnels
-            .values()
-            .map(|&[first, second]| space.xor(first, second));
-        space.and(space.any(mattering), space.any(differing))
+        demands
+    }
+
+    /// The flows of which `first` asks something that `second` does not.
+    fn unshared(&self, first: &Demands, second: &Demands) -> Bdd {
+        self.space.any(first.iter().map(|(demand, &flows)| {
+            (self.space).minus(flows, second.get(demand).copied().unwrap_or(Bdd::NONE))
+        }))
     }
 
     /// The backend's place decides between the policies for input and for forwarding.

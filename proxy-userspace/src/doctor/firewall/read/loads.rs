@@ -30,6 +30,7 @@ pub fn meta(family: IpFamily, key: u32) -> Content {
         16 => network(Field::Protocol, 1),
         // The packet's type: for this host.
         19 => network(Field::Zero, 1),
+        25 => blind("IPsec"),
         _ => blind("a meta key"),
     }
 }

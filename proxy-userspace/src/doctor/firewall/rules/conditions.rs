@@ -43,6 +43,13 @@ impl Doubt {
         self.what.split(' ').any(|word| words.contains(&word))
     }
 
+    /// Whether it asks if the packet has come out of IPsec.
+    pub fn reads_decryption(&self) -> bool {
+        self.what
+            .split(' ')
+            .any(|word| ["policy", "IPsec"].contains(&word))
+    }
+
     /// Whether an [`Action::Rewrite`] can change its outcome.
     pub fn reads_header(&self) -> bool {
         let words = [

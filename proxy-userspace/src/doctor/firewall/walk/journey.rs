@@ -21,11 +21,16 @@ impl Walk<'_, '_> {
             (Proxy::KubeProxy, _) if traffic.is_translated() => {
                 self.start_over(Party::Frontend);
                 self.awaits_kube_proxy = true;
-                // IPVS mode gives the node every frontend's address, so no route refuses one.
-                if traffic.is_own() && !self.is_ipvs() {
-                    let refused = self.steering().refused_sockets(&self.sockets_mark());
-                    self.flows = self.space.minus(self.flows, refused);
-                }
+                let refused = match traffic {
+                    // IPVS mode gives the node every frontend's address, so no route refuses one. A socket
+                    // that is not translated meets the kernel's own routing.
+                    Traffic::Service(Stage::Socket) if !self.is_ipvs() => {
+                        self.steering().refused_sockets(&self.sockets_mark())
+                    }
+                    Traffic::Service(Stage::Ingress) => self.steering().uninvited(&NO_MARK),
+                    _ => Bdd::NONE,
+                };
+                self.flows = self.space.minus(self.flows, refused);
             }
             (Proxy::Shunt, Traffic::Service(Stage::Ingress)) => self.probe(),
             (Proxy::Shunt, Traffic::Encrypted) => return self.cross_again(),

@@ -8,7 +8,7 @@ use std::{
 
 use proxy_common::blocks::Stage;
 
-use super::{Leg, Mark, Traffic, Walk};
+use super::{Leg, Mark, Proxy, Traffic, Walk};
 use crate::doctor::{
     firewall::{
         bdd::Bdd,
@@ -79,6 +79,17 @@ impl<'a> Walk<'a, '_> {
         let (mut matches, rewritten) = (space.doubt(key), self.packet.rewritten);
         if !rewritten.is_empty() && rule.doubts.iter().any(Doubt::reads_header) {
             matches = space.choose(rewritten, space.doubt((key, "rewritten")), matches);
+        }
+        if self.proxy == Proxy::Shunt
+            && self.course.traffic.is_translated()
+            && rule.doubts.iter().any(Doubt::reads_decryption)
+        {
+            // What an xfrm device brings has lost its record of that.
+            let is_xfrm = |it: Device| space.network.xfrm_devices().any(|xfrm| xfrm.0 == it.index);
+            let stripped = space.on(self.packet.devices[0], is_xfrm);
+            if !stripped.is_empty() && !self.course.traffic.is_caught_at_egress() {
+                matches = space.choose(stripped, space.doubt((key, "stripped")), matches);
+            }
         }
         space.and(flows, matches)
     }
