@@ -71,6 +71,8 @@ enum Part {
     Frontends,
     /// Small packets forwarded by one core
     Xdp,
+    /// A new connection on a node whose firewall makes shunt probe
+    Probes,
     /// A new connection among many Services, backends and flows
     Scale,
     /// The cost of each Service's metrics

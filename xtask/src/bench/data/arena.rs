@@ -163,6 +163,13 @@ impl Arena {
         Ok(())
     }
 
+    /// A rule that no measured packet matches, but for which shunt must probe each new flow.
+    pub fn close_a_port(&self) -> Result<()> {
+        self.lab.nodes[0].host.add_nftables_rules(
+            "table inet guard { chain early { type filter hook prerouting priority raw; tcp dport 9 drop; }; }",
+        )
+    }
+
     pub fn case_name(&self, family: Family) -> String {
         let network = format!("{:?}", self.lab.network).to_lowercase();
         format!("{network}, {family}")

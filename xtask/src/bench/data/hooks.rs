@@ -12,7 +12,7 @@ use super::arena::{Arena, Contender};
 use super::instructions::Counter;
 use super::replay::{Device, Program, Segment, Tuple};
 use super::route::Route;
-use super::sockets::Pair;
+use super::traffic::connect;
 use super::{Plan, programs};
 use crate::bench::report::{Better, Case, Measurement, Series};
 use crate::bench::statistics::middle_mean;
@@ -63,6 +63,13 @@ pub fn measure(arenas: &[Arena], plan: &Plan) -> Result<Vec<Measurement>> {
     eprintln!("The cost of each hook");
     let mut measurements = vec![sizes(arenas)?];
     for &family in &plan.families {
+        for (_, contender, route, _) in ROWS {
+            // A real connection also has the node resolve its neighbours.
+            if let Some(arena) = contender.among(arenas) {
+                connect(arena, route, family)?;
+            }
+        }
+        programs::outwait_probes();
         let mut subjects = Vec::new();
         for (name, contender, route, flow) in ROWS {
             if let Some(arena) = contender.among(arenas) {
@@ -178,8 +185,6 @@ impl Subject {
             route.destination(arena, family),
             route.backend(pods, family),
         );
-        // A real connection has the node resolve its neighbours.
-        Pair::new(client, vec![to], server, backend)?;
         let device = |host| match route {
             Route::NodePort => Device::of(&node.host, UPLINK),
             _ => Device::of(&node.host, &node.device_of(host)?),

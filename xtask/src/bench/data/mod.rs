@@ -140,7 +140,7 @@ fn compare_on(
     traffic.retain(|&(part, ..)| options.wants(part));
     let wants_hooks = options.wants(Part::Hooks) && network == Network::Routed;
     let wants_udp = options.wants(Part::UdpNodePort) || options.wants(Part::Xdp);
-    if traffic.is_empty() && !wants_hooks && !wants_udp {
+    if traffic.is_empty() && !wants_hooks && !wants_udp && !options.wants(Part::Probes) {
         return Ok(());
     }
 
@@ -156,12 +156,10 @@ fn compare_on(
         report.state("Instruction counter", hooks::instruction_counter());
         report.add(hooks::measure(&arenas, plan)?)?;
     }
-    if !wants_udp {
-        return Ok(());
+    // Late, so that the other parts measure a cluster without one.
+    if wants_udp {
+        side_by_side(&arenas, Arena::add_udp_node_port)?;
     }
-
-    // Last, so that the other parts measure a cluster without one.
-    side_by_side(&arenas, Arena::add_udp_node_port)?;
     if options.wants(Part::UdpNodePort) {
         let mut request = traffic::measure(&arenas, Route::SameNode, Load::Request, plan)?;
         request.name += "-udp-node-port";
@@ -170,6 +168,13 @@ fn compare_on(
     }
     if options.wants(Part::Xdp) {
         report.add(forwarding::measure(&arenas, plan)?)?;
+    }
+    if options.wants(Part::Probes) {
+        side_by_side(&arenas, Arena::close_a_port)?;
+        let mut connection = traffic::measure(&arenas, Route::SameNode, Load::Connection, plan)?;
+        connection.name += "-probed";
+        connection.title += ", beside a prerouting rule that needs probes";
+        report.add([connection])?;
     }
     Ok(())
 }

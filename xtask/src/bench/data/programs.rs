@@ -1,6 +1,8 @@
 //! The benchmark's own BPF programs, and where shunt has put its.
 
 use std::os::fd::OwnedFd;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -39,6 +41,12 @@ pub fn attach_empty_like(model: &Host, node: &Host) -> Result<Vec<OwnedFd>> {
     }
     ensure!(!links.is_empty(), "shunt is attached nowhere");
     Ok(links)
+}
+
+/// Call it after a node's first flow in each family. Its programs probe for a while from then on, and
+/// in a test run no probe gets through.
+pub fn outwait_probes() {
+    thread::sleep(Duration::from_millis(3100));
 }
 
 /// What bpftool says of the program that shunt has on `hook` of a device.

@@ -7,6 +7,7 @@ use serde_json::json;
 use shunt_lab::{Agent, Dual, Family, Host, Lab, Network, Proxy, Source, address, link, paths};
 
 use super::Plan;
+use super::programs;
 use super::replay::{Device, Program, Segment, Tuple};
 use super::sockets::{self, Load, Pair};
 use crate::bench::report::{Case, Series};
@@ -141,6 +142,10 @@ impl Stage {
             agent: Agent::spawn(node, Proxy::Shunt, &mut command)?.ready()?,
             lab,
         };
+        for &family in families {
+            stage.pair(family)?;
+        }
+        programs::outwait_probes();
         for &family in families {
             stage.open_idle_flows(family)?;
         }

@@ -55,7 +55,7 @@ fn case(arenas: &[Arena], route: Route, load: Load, family: Family, plan: &Plan)
     Ok(Case { name, series })
 }
 
-fn connect(arena: &Arena, route: Route, family: Family) -> Result<Pair> {
+pub fn connect(arena: &Arena, route: Route, family: Family) -> Result<Pair> {
     let pair = Pair::new(
         route.client(arena),
         vec![route.destination(arena, family)],
