@@ -13,6 +13,7 @@ use super::instructions::Counter;
 use super::replay::{Device, Program, Segment, Tuple};
 use super::route::Route;
 use super::traffic::connect;
+use super::turns::on_each_cpu;
 use super::{Plan, programs};
 use crate::bench::report::{Better, Case, Measurement, Series};
 use crate::bench::statistics::middle_mean;
@@ -64,9 +65,10 @@ pub fn measure(arenas: &[Arena], plan: &Plan) -> Result<Vec<Measurement>> {
     let mut measurements = vec![sizes(arenas)?];
     for &family in &plan.families {
         for (_, contender, route, _) in ROWS {
-            // A real connection also has the node resolve its neighbours.
+            // A real connection has the node resolve its neighbours. And XDP forwards on a CPU only
+            // once a tc program has run there.
             if let Some(arena) = contender.among(arenas) {
-                connect(arena, route, family)?;
+                on_each_cpu(|| connect(arena, route, family).map(drop))?;
             }
         }
         programs::outwait_probes();

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
 use anyhow::Result;
-use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
@@ -83,4 +83,19 @@ impl Turns {
         }
         Ok(())
     }
+}
+
+/// Runs `work` on one CPU after the other.
+pub fn on_each_cpu(work: impl Fn() -> Result<()>) -> Result<()> {
+    let this_thread = Pid::from_raw(0);
+    let allowed = sched_getaffinity(this_thread)?;
+    let mut cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
+    let outcome = cpus.try_for_each(|cpu| {
+        let mut own = CpuSet::new();
+        own.set(cpu)?;
+        sched_setaffinity(this_thread, &own)?;
+        work()
+    });
+    sched_setaffinity(this_thread, &allowed)?;
+    outcome
 }
