@@ -201,7 +201,7 @@ pub enum ClusterIpOwner {
     /// They pass, even in a ServiceCIDR.
     OtherProxy,
     /// It is no ClusterIP, but an externalIP or a load balancer's address. They pass, but a fragment waits
-    /// for its first. The programs of 0.1.0 serve on during an upgrade, and take any odd value for the last.
+    /// for its first. The programs of 0.1.0 serve on during an upgrade, and read an odd value as `OtherProxy`.
     Nobody = 3,
 }
 

@@ -2,9 +2,9 @@
 //!
 //! Nothing says yet whose such a fragment is. So it goes on untouched, which is right if it is no
 //! Service's, and a copy waits in a ring. Only toward a Service's address is the original stopped.
-//! If its first then turns out to be translated, the copy
-//! is sent through the same hook again. A program cannot make a packet, but it can clone one: a
-//! clone of the first fragment comes back to an ingress hook, and is overwritten there.
+//! If its first then turns out to be translated, or that original was stopped, the copy is sent through
+//! the same hook again. A program cannot make a packet, but it can clone one: a clone of the first
+//! fragment comes back to an ingress hook, and is overwritten there.
 //!
 //! Its addresses do say whether it could be an established flow's. Those that could have a second
 //! ring, which a flood from other addresses does not reach.
