@@ -41,7 +41,7 @@ pub(super) fn at_ingress<A: Family>(frame: impl Frame, packet: &Packet<A>) -> Cr
 
 /// At egress: whether a bridge has passed the frame on, unseen by netfilter.
 #[inline(never)]
-pub(super) fn has_passed_unseen<A: Family>(frame: impl Frame) -> bool {
+pub fn has_passed_unseen<A: Family>(frame: impl Frame) -> bool {
     frame.arrival_device() != 0
         && is_port(frame.device())
         && !is_filtered::<A>(frame.device())

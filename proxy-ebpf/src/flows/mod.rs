@@ -23,7 +23,7 @@ pub mod tally;
 mod way;
 
 pub use arriving::{Claimant, arriving, claimant, is_request_to_the_node};
-pub use bridging::Crossing;
+pub use bridging::{Crossing, has_passed_unseen};
 pub use bystander::Seen;
 pub use claim::Claim;
 pub use elsewhere::Elsewhere;

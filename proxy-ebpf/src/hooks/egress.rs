@@ -73,7 +73,7 @@ fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> V
         {
             pass_by(skb, scratch)
         }
-        Outcome::Unreadable if A::IS_IPV6 => stop_if_for_a_cluster_ip(scratch),
+        Outcome::Unreadable if A::IS_IPV6 => stop_if_for_a_service(skb, scratch),
         Outcome::Bystander | Outcome::Unreadable | Outcome::Unjudged => Verdict::CONTINUE,
         Outcome::Refused(reason) => refuse(skb, scratch, reason, Side::Stack),
         _ if scratch.packet.kind == Kind::IcmpRedirect => {
@@ -87,18 +87,26 @@ fn translate<A: Family>(scratch: &mut Scratch<A>, skb: Skb, ip_offset: u16) -> V
 /// Conntrack reads past any number of extension headers, so under kube-proxy such a packet would
 /// take its backend's way, and not the default route.
 #[inline(never)]
-fn stop_if_for_a_cluster_ip<A: Family>(scratch: &mut Scratch<A>) -> Verdict {
+fn stop_if_for_a_service<A: Family>(skb: Skb, scratch: &mut Scratch<A>) -> Verdict {
     let packet = &mut scratch.packet;
+    if skb.len() < u32::from(packet.network.offset + A::HEADER) {
+        return Verdict::CONTINUE;
+    }
     // Parsing has got as far as the fixed header.
     let Network {
         source,
         destination,
         ..
     } = packet.network;
-    if !matches!(
-        A::cluster_ips().entry(&destination),
-        Some(ClusterIpOwner::Shunt)
-    ) || A::addresses().contains(&destination)
+    let may_be_a_services = match A::cluster_ips().entry(&destination) {
+        Some(ClusterIpOwner::Shunt) => true,
+        // Most ports there are no Service's, so only headers that hide them count.
+        Some(ClusterIpOwner::Nobody) => A::read_header(skb, &mut packet.network).is_none(),
+        Some(ClusterIpOwner::OtherProxy) | None => false,
+    };
+    if !may_be_a_services
+        || A::addresses().contains(&destination)
+        || flows::has_passed_unseen::<A>(skb)
     {
         return Verdict::CONTINUE;
     }

@@ -143,16 +143,23 @@ fn a_truncated_packet_is_left_whole() {
 }
 
 #[test]
-fn headers_that_hide_the_ports_take_no_packet_for_a_cluster_ip_off_the_node() {
+fn headers_that_hide_the_ports_take_no_packet_for_a_service_off_the_node() {
     const DESTINATION_OPTIONS: u8 = 60;
     in_both_families(|rig| {
         let plan = ServicePlan {
-            cluster_ips: vec![(rig.ip(CLUSTER_IP), ClusterIpOwner::Shunt)],
+            cluster_ips: vec![
+                (rig.ip(CLUSTER_IP), ClusterIpOwner::Shunt),
+                (rig.ip(OUTSIDE), ClusterIpOwner::Nobody),
+            ],
             ..ServicePlan::default()
         };
         rig.apply("web", plan);
         let is_v6 = rig.ip(NODE).is_ipv6();
-        for (destination, verdict) in [(CLUSTER_IP, Verdict::Drop), (ROUTER, Verdict::Continue)] {
+        for (destination, verdict) in [
+            (CLUSTER_IP, Verdict::Drop),
+            (OUTSIDE, Verdict::Drop),
+            (ROUTER, Verdict::Continue),
+        ] {
             let (source, destination) = (rig.at(POD, 40000), rig.at(destination, 80));
             let mut frame = Packet::new(Transport::Udp, source, destination).frame();
             if is_v6 {
@@ -168,7 +175,7 @@ fn headers_that_hide_the_ports_take_no_packet_for_a_cluster_ip_off_the_node() {
         }
         assert_eq!(
             rig.counters().refused(Refusal::Unreadable),
-            u64::from(is_v6)
+            2 * u64::from(is_v6)
         );
     });
 }

@@ -19,7 +19,7 @@ pub const SOURCE_PORTS: RangeInclusive<u16> = 10_000..=29_999;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fate {
-    /// It came out as it went in, or was dropped on its way to a ClusterIP.
+    /// It came out as it went in, or was dropped on its way to a Service's address.
     Malformed,
     /// The same, because it is no Service's.
     Foreign,
@@ -66,8 +66,9 @@ impl Judge {
         let is_untouched = outcome.verdict == Verdict::Continue && outcome.packet == bytes;
         let Some(sent) = sent else {
             let destination = bytes.get(24..).and_then(|rest| rest.first_chunk::<16>());
-            if destination.is_some_and(|&it| self.cluster_ips.contains(&it.into()))
-                && outcome.verdict == Verdict::Drop
+            if destination.is_some_and(|&it| {
+                self.cluster_ips.contains(&it.into()) || self.is_external(it.into())
+            }) && outcome.verdict == Verdict::Drop
                 && outcome.is_counted_as_refused
             {
                 return Ok(Fate::Malformed);
@@ -76,7 +77,7 @@ impl Judge {
             return Ok(Fate::Malformed);
         };
         if !self.may_be_a_services(sent) {
-            if self.may_wait_for_its_first(sent) && outcome.verdict == Verdict::Drop {
+            if self.may_hide_its_port(sent) && outcome.verdict == Verdict::Drop {
                 ensure!(outcome.is_counted_as_refused, "the drop has no reason");
                 return Ok(Fate::Dropped);
             }
@@ -134,12 +135,16 @@ impl Judge {
         is_a_flows || self.cluster_ips.contains(&ip.destination)
     }
 
-    /// A copy of it then follows that.
-    fn may_wait_for_its_first(&self, packet: &Anatomy) -> bool {
+    /// At an external address: a fragment ahead of its first, or a packet with seven extension headers.
+    fn may_hide_its_port(&self, packet: &Anatomy) -> bool {
         let ip = &packet.outer;
-        matches!(ip.part, Part::Later(_))
-            && self.is_ours(ip.destination)
-            && !self.node_addresses.contains(&ip.destination)
+        (matches!(ip.part, Part::Later(_)) || ip.payload >= 40 + 7 * 8)
+            && self.is_external(ip.destination)
+    }
+
+    /// A frontend's address that the node does not hold.
+    fn is_external(&self, address: IpAddr) -> bool {
+        self.is_ours(address) && !self.node_addresses.contains(&address)
     }
 
     fn is_frontend(&self, endpoint: SocketAddr) -> bool {
