@@ -11,7 +11,7 @@ use proxy_common::{Protocol, probe};
 use super::{
     rules::{Hook, Language, Rule},
     space::{Space, digest},
-    survey::{Example, Origin},
+    survey::Example,
     walk::{Event, Leg, Site, Traffic},
 };
 use crate::doctor::{Setup, finding::Command};
@@ -51,7 +51,7 @@ impl Wanted {
             (Leg::Probe, _) => Packets::Probes,
             (_, Traffic::Encrypted) => Packets::Encrypted,
             (_, Traffic::HealthCheck | Traffic::Direct) => Packets::ToPort(example.frontend.port()),
-            _ if example.origin == Origin::Node || example.traffic.is_caught_at_egress() => {
+            _ if example.traffic.is_caught_at_egress() => {
                 Packets::ToFrontend(example.protocol, example.frontend)
             }
             _ => {

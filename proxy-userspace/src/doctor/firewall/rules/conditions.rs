@@ -40,14 +40,16 @@ impl Doubt {
             "statistic",
             "dynset",
         ];
+        self.names_any(&words)
+    }
+
+    fn names_any(&self, words: &[&str]) -> bool {
         self.what.split(' ').any(|word| words.contains(&word))
     }
 
     /// Whether it asks if the packet has come out of IPsec.
     pub fn reads_decryption(&self) -> bool {
-        self.what
-            .split(' ')
-            .any(|word| ["policy", "IPsec"].contains(&word))
+        self.names_any(&["policy", "IPsec"])
     }
 
     /// Whether an [`Action::Rewrite`] can change its outcome.
@@ -63,7 +65,7 @@ impl Doubt {
             "key",
             "connlabel",
         ];
-        self.what.split(' ').any(|word| words.contains(&word))
+        self.names_any(&words)
     }
 }
 
