@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use shunt_lab::counters::Arrivals;
 use shunt_lab::ipsec::{protect_cluster, require_esp, unencrypted};
-use shunt_lab::{Family, Host, Network, Protocol, Proxy, address, commands, within};
+use shunt_lab::{Family, Network, Protocol, Proxy, address, commands, within};
 
 use crate::support::{Backend, Client, Dial, ENFORCEMENT_DELAY, Expected, Frontend, Stage};
 
@@ -92,7 +92,7 @@ fn a_policy_for_the_real_client_alone_encrypts_no_masqueraded_flow() -> Result<(
 
         cover(&|family| node.pod_cidr[family].to_string())?;
         expect_stopped(false)?;
-        let report = doctors_report(&node.host)?;
+        let report = commands::doctors_report(&node.host)?;
         commands::expect_in(&report, "firewall-diverts.ipsec (stops a first attach)")?;
         commands::expect_in(
             &report,
@@ -132,7 +132,7 @@ fn check_inbound(proxy: Proxy) -> Result<()> {
         if proxy.is_shunt() {
             // What does come through that tunnel would be dropped for its backend.
             commands::expect_in(
-                &doctors_report(node)?,
+                &commands::doctors_report(node)?,
                 "firewall-drops.ipsec (stops a first attach)",
             )?;
         }
@@ -151,9 +151,4 @@ fn check_inbound(proxy: Proxy) -> Result<()> {
             })
         })
     })
-}
-
-fn doctors_report(node: &Host) -> Result<String> {
-    let output = node.output(&mut commands::command("doctor")?, "")?;
-    Ok(String::from_utf8(output.stdout)?)
 }

@@ -94,12 +94,8 @@ fn a_tunnel_that_brings_requests_is_named_and_works_with_a_device() -> Result<()
             closed.port()
         ))?;
         let agent = lab.start_proxy(node, Proxy::Shunt)?;
-        let report = node
-            .host
-            .output(&mut commands::command("doctor")?, "")?
-            .stdout;
         commands::expect_in(
-            str::from_utf8(&report)?,
+            &commands::doctors_report(&node.host)?,
             "firewall-drops.ipsec (stops a first attach)",
         )?;
         // A probe's copy must not slip past the policy, which the Service's address is outside of.

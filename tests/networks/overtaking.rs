@@ -6,12 +6,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 use shunt_lab::cases::check_each;
 use shunt_lab::counters::Arrivals;
 use shunt_lab::matrix::Backend;
-use shunt_lab::{Exposure, Family, Network, Proxy, eventually};
+use shunt_lab::{Exposure, Family, Network, Proxy, cpus, eventually};
 use socket2::{Domain, Socket, Type};
 
 use crate::support::echo::{self, Echo};
@@ -41,12 +39,8 @@ fn check_probe(proxy: Proxy) -> Result<()> {
         ))?;
         let _agent = lab.start_proxy(node, proxy)?;
 
-        let allowed = sched_getaffinity(Pid::from_raw(0))?;
-        let mut cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
-        let (first_cpu, second_cpu) = cpus
-            .next()
-            .zip(cpus.next())
-            .context("this needs two CPUs")?;
+        let allowed = cpus::allowed()?;
+        let &[first_cpu, second_cpu] = allowed.first_chunk().context("this needs two CPUs")?;
         let payload = echo::payload_returned_in([0, 1, 2]);
         let rounds = (1..=10).flat_map(|id| Family::ALL.map(|family| (id, family)));
         check_each(rounds, |&(id, family)| {
@@ -55,9 +49,7 @@ fn check_probe(proxy: Proxy) -> Result<()> {
             let datagram = Datagram::new(socket.local_addr()?, frontend, &payload)?;
             let start = Instant::now() + Duration::from_millis(20);
             let send = |raw: RawSender, cpu, delay, order: &[u8]| {
-                let mut own = CpuSet::new();
-                own.set(cpu)?;
-                sched_setaffinity(Pid::from_raw(0), &own)?;
+                cpus::pin_to(cpu)?;
                 // A thread that slept would wake too late.
                 while Instant::now() < start + Duration::from_micros(delay) {}
                 raw.send_as(id, &datagram, order)

@@ -4,15 +4,13 @@ use std::collections::BTreeSet;
 use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
-use std::{hint, io, thread};
+use std::{hint, thread};
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 use shunt_lab::cases::expect_backend;
 use shunt_lab::{
     Agent, Flow, Host, Lab, Network, PATIENCE, Policy, Protocol, Proxy, Server, Service, Slice,
-    Source, eventually,
+    Source, cpus, eventually,
 };
 
 use crate::harness::{BACKEND_PORT, Behaviour, Client, Dial, Fate, Fixture, Stage, by_name};
@@ -273,18 +271,10 @@ fn check_races(proxy: Proxy) -> Result<()> {
 fn send_from_two_processors(sockets: &[UdpSocket]) -> Result<()> {
     /// After so many, the other thread is taken to be waiting for a processor.
     const SPINS: usize = 5000;
-    let this_thread = Pid::from_raw(0);
-    let allowed = sched_getaffinity(this_thread)?;
-    let processors: Vec<_> = (0..CpuSet::count())
-        .filter(|&n| allowed.is_set(n) == Ok(true))
-        .collect();
+    let processors = cpus::allowed()?;
     let arrivals = AtomicUsize::new(0);
     let send = |side: usize| {
-        let mut own = CpuSet::new();
-        let pinned = own.set(processors[side % processors.len()]);
-        let mut result = pinned
-            .and_then(|()| sched_setaffinity(this_thread, &own))
-            .map_err(io::Error::from);
+        let mut result = cpus::pin_to(processors[side % processors.len()]);
         // It goes on after an error, or the other would wait for ever.
         for (index, socket) in sockets.iter().enumerate() {
             arrivals.fetch_add(1, Ordering::Relaxed);

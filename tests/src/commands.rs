@@ -25,6 +25,12 @@ pub fn text(node: &Host, arguments: &str) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
+/// What the doctor prints, whether or not it has findings.
+pub fn doctors_report(node: &Host) -> Result<String> {
+    let output = node.output(&mut command("doctor")?, "")?;
+    Ok(String::from_utf8(output.stdout)?)
+}
+
 pub fn json(node: &Host, arguments: &str) -> Result<Value> {
     let text = text(node, &format!("{arguments} -o json"))?;
     serde_json::from_str(&text).with_context(|| format!("`shunt {arguments}` printed {text}"))

@@ -17,6 +17,7 @@ mod client;
 pub mod commands;
 mod control_plane;
 pub mod counters;
+pub mod cpus;
 mod footprint;
 mod host;
 mod http;

@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
 use anyhow::Result;
-use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use nix::sched::sched_getcpu;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use nix::unistd::Pid;
+use shunt_lab::cpus;
 
 pub struct Turns {
     rounds: u16,
@@ -43,9 +43,7 @@ impl Turns {
     ) -> Result<Vec<Vec<T>>> {
         let measure = move || {
             // veth delivers on the sender's core, so this one core carries each packet all the way.
-            let mut core = CpuSet::new();
-            core.set(sched_getcpu()?)?;
-            sched_setaffinity(Pid::from_raw(0), &core)?;
+            cpus::pin_to(sched_getcpu()?)?;
             let mut samples = Vec::new();
             for subject in subjects.iter_mut() {
                 turn(subject)?;
@@ -86,16 +84,11 @@ impl Turns {
 }
 
 /// Runs `work` on one CPU after the other.
-pub fn on_each_cpu(work: impl Fn() -> Result<()>) -> Result<()> {
-    let this_thread = Pid::from_raw(0);
-    let allowed = sched_getaffinity(this_thread)?;
-    let mut cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
-    let outcome = cpus.try_for_each(|cpu| {
-        let mut own = CpuSet::new();
-        own.set(cpu)?;
-        sched_setaffinity(this_thread, &own)?;
-        work()
-    });
-    sched_setaffinity(this_thread, &allowed)?;
-    outcome
+pub fn on_each_cpu(work: impl Fn() -> Result<()> + Sync) -> Result<()> {
+    let visit = |cpu| cpus::pin_to(cpu).map_err(Into::into).and_then(|()| work());
+    // A thread of its own leaves the caller free to run on all.
+    thread::scope(|scope| {
+        let visitor = scope.spawn(|| cpus::allowed()?.into_iter().try_for_each(visit));
+        visitor.join().expect("the work panicked")
+    })
 }
